@@ -1,0 +1,228 @@
+"""Every setting, declared once. The command line's flags and the reference in the docs are made from these."""
+
+import json
+import os
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from bvblend.errors import UserError, brief, suggestion
+
+MAX_CLUSTERS = 65_536
+MAX_GROUP_SIZE = 4_096
+
+
+def _text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _listed(value: Any) -> Any:
+    return [_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+Name = Annotated[str, BeforeValidator(_text)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Rewards = Annotated[list[str | Callable[..., Any]], BeforeValidator(_listed)]
+Table = Annotated[dict[str, Any], BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)]
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as errors:
+            raise self._explained(errors) from None
+
+    @classmethod
+    def _explained(cls, errors: ValidationError) -> UserError:
+        error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        if not error["loc"]:
+            return UserError(str(error["ctx"]["error"]))
+        name = str(error["loc"][0])
+        if error["type"] == "extra_forbidden":
+            return UserError(f"There is no setting {name!r}. {suggestion(name, cls.model_fields)}")
+        if error["type"] == "missing":
+            return UserError(f"The setting {name!r} is needed: give --{name.replace('_', '-')}.")
+        return UserError(f"{name} cannot be {brief(repr(error['input']), 60)}. {error['msg']}.")
+
+    @classmethod
+    def load(cls, file: str | Path | None = None, **overrides: Any) -> Self:
+        """The defaults, then a TOML file, then the overrides."""
+        try:
+            values = tomllib.loads(Path(file).read_text(encoding="utf-8-sig")) if file else {}
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read the settings in {file}: {brief(error)}.") from error
+        return cls(**{key.replace("-", "_"): value for key, value in values.items()} | overrides)
+
+    def part(self, kind: type["Settings"]) -> dict[str, Any]:
+        """The values of the settings that `kind` declares."""
+        return {name: getattr(self, name) for name in kind.model_fields}
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def stored(self) -> dict[str, Any]:
+        """The values as TOML can hold them: nothing for None, and a function by its name."""
+        values = {name: value for name, value in self if value is not None}
+        if "reward" in values:
+            values["reward"] = [reward_name(reward) for reward in values["reward"]]
+        return values
+
+
+def reward_name(reward: str | Callable[..., Any]) -> str:
+    return reward if isinstance(reward, str) else getattr(reward, "__name__", type(reward).__name__)
+
+
+class DataSettings(Settings):
+    """Problems"""
+
+    data: Names = setting([], "Files, folders, Hub data sets as NAME[:CONFIG][@SPLIT], or builtin:arithmetic.")
+    split: str | None = setting(None, "The split to read. By default train, or test when evaluating.")
+    prompt_column: str | None = setting(None, "The column of the prompt; a.b names a nested one.")
+    answer_column: str | None = setting(None, "The column of the gold answer.")
+    prompt_template: str | None = setting(None, 'Build the prompt from columns, as in "{Body} {Question}".')
+    system_prompt: str | None = setting(None, "A system message, in place of any that the data has.")
+    decimal_comma: bool | None = setting(None, "Whether a gold such as 1,250 in a CSV file means 1.25.")
+
+
+class RewardSettings(Settings):
+    """Rewards"""
+
+    reward: Rewards = setting([], "math, choice, exact, code, auto or FILE.py:FUNC; repeat to sum several.")
+    reward_weights: list[float] = setting([], "One weight for each reward. By default all are 1.")
+    instruction: str | None = setting(None, "The line that says how to answer, in place of the verifier's own.")
+    reward_timeout: float = setting(10.0, "Seconds for a program's tests, or for your function on one row.", gt=0)
+    reward_memory_gb: float = setting(4.0, "Memory for a program, or for a worker that runs your function.", gt=0)
+    reward_workers: int | None = setting(None, "Checks that run side by side. By default one a core, up to 8.", ge=1)
+    reward_in_process: bool = setting(False, "Run your function in the main process, on whole batches, with no limits.")
+    check_golds: bool = setting(True, "Stop at the start if the gold answers do not earn the reward.")
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.reward_weights and len(self.reward_weights) != max(1, len(self.reward)):
+            raise ValueError(f"There are {len(self.reward_weights)} reward_weights for {len(self.reward)} rewards.")
+        return self
+
+
+class EncoderSettings(Settings):
+    """Codebook"""
+
+    encoder: Name = setting("sentence-transformers/all-MiniLM-L6-v2", "The sentence-transformers model for prompts.")
+
+
+class ClusterSettings(EncoderSettings):
+    """Codebook"""
+
+    clusters: Annotated[int, Field(ge=1, le=MAX_CLUSTERS)] | Literal["auto"] = setting(
+        "auto", "K. auto takes the prompts of a step, or fewer for a small corpus."
+    )
+    prompts_per_step: int = setting(16, "Prompts in a training step.", ge=1, le=65_536)
+    seed: int = setting(0, "The seed of everything random.", ge=0, lt=2**31)
+
+
+class ModelSettings(Settings):
+    """Model and sampling"""
+
+    model: Name = setting(..., "A Hub name, a model's or an adapter's folder, or a run.", min_length=1)
+    trust_remote_code: bool = setting(False, "Run code that comes with the model.")
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
+    precision: Literal["auto", "fp32", "bf16"] = setting("auto", "Of the compute. auto is bf16 on a GPU, else fp32.")
+    engine: Literal["auto", "shared", "plain"] = setting("auto", "auto takes the shared-prompt path where it is exact.")
+    chat_template: bool = setting(True, "Use the model's chat template, if it has one.")
+    chat_template_args: Table = setting({}, "Arguments of the chat template, as in '{\"enable_thinking\": false}'.")
+    max_new_tokens: int = setting(1024, "The most tokens in a completion.", ge=1, le=2**20)
+    stop: Names = setting([], "Text that ends a completion; repeat for several.")
+    top_k: int = setting(0, "Sample among this many likeliest tokens; 0 is all.", ge=0)
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this much probability.", gt=0, le=1)
+    micro_batch_tokens: int | None = setting(None, "Tokens in a forward pass. By default chosen from memory.", ge=1)
+    wave_tokens: int | None = setting(None, "Tokens cached while sampling. By default chosen from memory.", ge=1)
+
+
+class EstimatorSettings(Settings):
+    """BV-Blend"""
+
+    ema_rate: float = setting(0.9, "The weight of a new batch in its cluster's history.", gt=0, le=1)
+    confidence_temperature: float = setting(0.1, "Higher trusts an uncertain history more.", gt=0)
+    prior_count: float = setting(8.0, "The count that a cluster's history starts with.", gt=0)
+    prior_variance: float = setting(0.25, "The variance that it starts with, over the rewards' span squared.", ge=0)
+    count_offset: float = setting(1.0, "Added to the count in the standard error.", ge=0)
+    delta: float = setting(1e-8, "Keeps the scale above 0.", gt=0)
+    max_advantage: float = setting(50.0, "The bound on advantages; inf is the paper's.", gt=0, allow_inf_nan=True)
+    reward_range: float | None = setting(None, "The rewards' span; 1 is the paper's. By default measured.", gt=0)
+
+
+class EmbedConfig(EncoderSettings, DataSettings):
+    """Output"""
+
+    out: Name = setting(..., "The safetensors file to write.", min_length=1)
+
+
+class CodebookConfig(ClusterSettings, DataSettings):
+    """Output"""
+
+    out: Name = setting(..., "The folder to write.", min_length=1)
+    embeddings: Name | None = setting(None, "A file from `embed` on the same data, to use instead of the encoder.")
+
+
+class ScoreConfig(RewardSettings, DataSettings):
+    """Scoring"""
+
+    completion_column: str | None = setting(None, "The column of the completion.")
+
+
+class EvaluateConfig(RewardSettings, DataSettings, ModelSettings):
+    """Evaluation"""
+
+    samples: int = setting(1, "Completions for each problem.", ge=1, le=MAX_GROUP_SIZE)
+    limit: int | None = setting(None, "Take only the first problems of each data set.", ge=1)
+    temperature: float | None = setting(None, "By default 0 (greedy) for one sample and 0.6 for several.", ge=0)
+    seed: int = setting(0, "The seed of the sampling.", ge=0, lt=2**31)
+    save_completions: Name | None = setting(None, "Write each completion and its reward to this JSON Lines file.")
+
+
+class TrainConfig(EstimatorSettings, ClusterSettings, RewardSettings, DataSettings, ModelSettings):
+    """Training"""
+
+    out: Name = setting(..., "The run's folder. The same command again resumes it.", min_length=1)
+    codebook: Name | None = setting(None, "A folder from build-codebook. By default one is built from the data.")
+    estimator: str = setting("bvblend", "bvblend or grpo.")
+    steps: int = setting(100, "Training steps.", ge=1)
+    group_size: int = setting(8, "Completions for each prompt.", ge=1, le=MAX_GROUP_SIZE)
+    temperature: float = setting(1.0, "Of sampling and of the training pass.", gt=0)
+    shuffle: bool = setting(True, "Take the problems in a new random order each time through.")
+    lora_rank: int = setting(16, "LoRA's rank, on all linear layers; 0 trains all weights.", ge=0, le=4096)
+    lora_alpha: float | None = setting(None, "By default twice the rank.", gt=0)
+    lr: float | None = setting(None, "The learning rate. By default 1e-5 with LoRA and 1e-6 for all weights.", gt=0)
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its constant value.", ge=0)
+    weight_decay: float = setting(0.0, "AdamW's weight decay.", ge=0)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; inf for none.", gt=0, allow_inf_nan=True)
+    minibatches: int = setting(1, "Updates that a step's prompts are divided among.", ge=1)
+    epochs: int = setting(1, "Passes over a step's completions.", ge=1)
+    eps: float = setting(0.2, "The clip on the probability ratio.", gt=0)
+    kl_coef: float = setting(0.0, "The weight of the KL to the starting model.", ge=0)
+    entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", ge=0)
+    mask_truncated: bool = setting(False, "Leave completions that hit the token limit out of the loss.")
+    gradient_checkpointing: bool | None = setting(None, "Recompute activations. By default only if they do not fit.")
+    eval_data: Names = setting([], "Problems to evaluate on, before, during and after training.")
+    eval_every: int = setting(50, "Steps between evaluations.", ge=1)
+    eval_limit: int | None = setting(None, "Take only the first problems of each evaluation set.", ge=1)
+    eval_samples: int = setting(1, "Completions for each evaluation problem.", ge=1, le=MAX_GROUP_SIZE)
+    save_every: int | None = setting(None, "Steps between checkpoints, besides one every ten minutes.", ge=1)
+    keep_checkpoints: int = setting(2, "How many of the newest checkpoints stay.", ge=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.minibatches > self.prompts_per_step:
+            raise ValueError(f"{self.prompts_per_step} prompts a step cannot fill {self.minibatches} minibatches.")
+        if self.estimator == "grpo" and self.group_size == 1:
+            raise ValueError("GRPO learns nothing from groups of one. Raise --group-size, or use --estimator bvblend.")
+        return self

@@ -1,0 +1,46 @@
+"""Turning the many ways in which a model fails to load into a message that says what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bvblend.errors import UserError, brief
+
+
+def absolute(name: str) -> str:
+    """A local folder as a path that holds from anywhere; a Hub name as it is."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name
+
+
+@contextmanager
+def loading(kind: str, name: str) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise UserError(f"Cannot load the {kind} {name}. {_advice(error, name)}") from error
+
+
+def _advice(error: BaseException, name: str) -> str:
+    kinds: set[str] = set()
+    cause: BaseException | None = error
+    while cause is not None:
+        kinds.update(kind.__name__ for kind in type(cause).__mro__)
+        cause = cause.__cause__ or cause.__context__
+    if "GatedRepoError" in kinds:
+        return f"It is gated: accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+    if kinds & {"RepositoryNotFoundError", "HFValidationError"}:
+        return (
+            "It is not a folder here or a model on the Hub. Check its spelling; if it is private, run `hf auth login`."
+        )
+    if kinds & {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "TransportError"}:
+        return (
+            "It is not in the cache, and the Hub cannot be reached. Check the name and the network, or give a folder."
+        )
+    if "trust_remote_code" in str(error):
+        return "It comes with code of its own, which runs only on request: for a model, pass --trust-remote-code."
+    return brief(error, 300)

@@ -1,0 +1,65 @@
+"""The data that passes between the stages."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+Integers = NDArray[np.integer]
+Message = dict[str, str]
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """A task and its gold answer."""
+
+    text: str  # the task as a person would read it; this is what is embedded
+    answer: str | None  # the final gold answer
+    messages: tuple[Message, ...]  # what the model is shown
+    source: str
+    row: int  # from 1; in JSON Lines, CSV and TSV, the line of the file
+    chat: bool = False  # whether the data held messages, and not plain text
+    verifier: str = "math"  # the built-in check that suits the data
+    options: Mapping[str, str] = field(default_factory=dict)  # multiple choice: each label's text
+    stub: str = ""  # code: the opening that a completion may continue
+    tests: str = ""  # code: statements that raise if the solution is wrong
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the row as it was read
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}, row {self.row}"
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """All that shapes a completion. A temperature of 0 is greedy."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    stop_tokens: frozenset[int] = frozenset()
+    stops_at: Callable[[list[int]], bool] | None = None  # whether these tokens have just completed a stop string
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """Sampled tokens, with the stop token if there was one."""
+
+    tokens: Tokens
+    logprobs: Floats  # [tokens], at the sampling temperature and before top-k or top-p
+    entropies: Floats  # [tokens], of that same distribution
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A completion as a verifier sees it."""
+
+    text: str
+    truncated: bool = False
+    tokens: Tokens = ()

@@ -1,0 +1,137 @@
+"""Writes that leave an artifact whole or absent, and reads that check its format version."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bvblend.errors import UserError, brief
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial-"
+
+
+def require_vacant(path: Path) -> None:
+    """Refuse a destination that holds anything, or that cannot be made."""
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        raise UserError(f"{path} already exists, and bvblend overwrites nothing. Choose another place, or remove it.")
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise UserError(f"Cannot write {path}: {parent} is not a folder that you can write to.")
+
+
+@contextmanager
+def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
+    """Yield a place beside `path` for a file or a folder, and rename it to `path` once it is safe on disk.
+
+    A folder that is not empty gives way only when `replacing`.
+    """
+    path = path.resolve()
+    stage = _beside(path, "new")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield stage
+            for written in (*stage.rglob("*"), stage):
+                sync(written)
+            if replacing:
+                discard(path)
+            stage.replace(path)
+            sync(path.parent)
+    finally:
+        remove(stage)
+
+
+def discard(path: Path) -> None:
+    """Remove a file or a folder, so that no part of it is ever left under its name."""
+    if path.exists():
+        remove(path.rename(_beside(path, "old")))
+
+
+def _beside(path: Path, role: str) -> Path:
+    return path.with_name(f"{PARTIAL}{role}-{os.getpid()}-{path.name}")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failed write, such as on a full disk, as the user's to mend."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {path}: {brief(error)}. Check the free space and the permissions.") from error
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
+
+
+def write_manifest(path: Path, fields: dict[str, Any]) -> None:
+    path.write_text(json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1) + "\n", encoding="utf-8")
+
+
+def parse_manifest(text: str, artifact: Path) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(text)
+    version = fields.pop("format_version")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{artifact} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade bvblend."
+        )
+    return fields
+
+
+@contextmanager
+def reading(artifact: Path, remedy: str) -> Iterator[None]:
+    """Report a missing or malformed part of an artifact as damage."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise UserError(f"{artifact} is damaged ({type(error).__name__}: {brief(error)}). {remedy}") from error
+
+
+def json_lines(records: Iterable[Any]) -> Iterator[str]:
+    return (json.dumps(record, allow_nan=False) + "\n" for record in records)
+
+
+def write_json_lines(path: Path, records: Iterable[Any]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json_lines(records))
+
+
+def fingerprint(records: Iterable[Any]) -> str:
+    """The SHA-256 of the records written as JSON Lines."""
+    digest = hashlib.sha256()
+    for line in json_lines(records):
+        digest.update(line.encode())
+    return digest.hexdigest()
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def verify(folder: Path, checksums: dict[str, str]) -> None:
+    for name, expected in checksums.items():
+        if checksum(folder / name) != expected:
+            raise ValueError(f"{name} does not match its checksum")
