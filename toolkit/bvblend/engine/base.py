@@ -1,0 +1,162 @@
+"""What the two paths have in common: waves of sampling, and the training pass with its head in chunks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from bvblend.engine.budget import Budget
+from bvblend.engine.drawing import Tape, tempered
+from bvblend.errors import UserError
+from bvblend.products import swapped
+from bvblend.records import Completion, Sampling, Tokens
+from bvblend.terminal import warn
+
+_WAVE_ROWS = {"cpu": 128, "cuda": 1024}  # more rows are no faster
+_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+
+# The loss of a span of the rows' tokens, from their log-probabilities and, if asked for, their entropies.
+TokenLoss = Callable[[slice, Tensor, Tensor | None], Tensor]
+Result = TypeVar("Result")
+
+
+class Row(NamedTuple):
+    prompt: Tokens
+    completion: Tokens
+
+
+class Engine(ABC):
+    """Runs a causal language model, bare or inside peft. Between calls the model is as transformers made it."""
+
+    name: str
+
+    def __init__(self, model: Any, dtype: torch.dtype, budget: Budget) -> None:
+        self.model = model.get_base_model() if hasattr(model, "peft_config") else model
+        self.device: torch.device = self.model.device
+        self.dtype = dtype
+        self.budget = budget
+
+    def sample(
+        self,
+        prompts: Sequence[Tokens],
+        group_size: int,
+        sampling: Sampling,
+        seed: Sequence[int],
+        advance: Callable[[int], None] | None = None,
+    ) -> list[list[Completion]]:
+        """`group_size` completions of each prompt, from the weights as they are now."""
+        groups: list[list[Completion]] = [[] for _ in prompts]
+        generators = [np.random.default_rng([*seed, index]) for index in range(len(prompts))]
+        with torch.no_grad(), self._sampling(), self._autocast():
+            for wave in self._waves(prompts, group_size, sampling.max_new_tokens):
+                uniforms = np.stack([generators[index].random(sampling.max_new_tokens) for index in wave])
+                tape = Tape(sampling, uniforms, self.device)
+                self._sample_wave([prompts[index] for index in wave], tape)
+                for index, completion in zip(wave, tape.completions(), strict=True):
+                    groups[index].append(completion)
+                if advance:
+                    advance(len(wave))
+        return groups
+
+    def logprobs(
+        self, rows: Sequence[Row], temperature: float, loss: TokenLoss | None = None, with_entropy: bool = False
+    ) -> Tensor:
+        """The log-probabilities of the rows' completions, end to end. With `loss`, also add its gradient to `.grad`.
+
+        The loss is a sum over tokens, so each chunk of logits is made, used and differentiated before the next.
+        """
+        targets = torch.tensor([token for row in rows for token in row.completion], device=self.device)
+        result = torch.empty(len(targets), device=self.device)
+        chunk_size = max(16, _CHUNK_LOGITS[self.device.type] // self.model.config.get_text_config().vocab_size)
+        span = slice(0, 0)
+        with torch.set_grad_enabled(loss is not None), self._training(), self._checkpointing():
+            for batch in self._micro_batches(rows):
+                with self._autocast():
+                    states = self._states(batch)
+                chunks = [chunk.requires_grad_() for chunk in states.detach().split(chunk_size)]
+                for chunk in chunks:
+                    span = slice(span.stop, span.stop + len(chunk))
+                    with self._autocast():
+                        distribution = tempered(self._head(chunk), temperature).log_softmax(-1)
+                    logprobs = distribution.gather(1, targets[span, None])[:, 0]
+                    result[span] = logprobs.detach()
+                    if loss:
+                        entropy = -(distribution.exp() * distribution).sum(-1) if with_entropy else None
+                        loss(span, logprobs, entropy).backward()
+                if loss:
+                    states.backward(torch.cat([chunk.grad for chunk in chunks]))
+        return result
+
+    def within_memory(self, work: Callable[[], Result]) -> Result:
+        """Do work that can start over. While the GPU runs out of memory, try it in smaller pieces."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError as error:
+                smaller = self.budget.smaller()
+                if smaller == self.budget:
+                    raise UserError(
+                        "The GPU is out of memory. Lower --max-new-tokens, or take a smaller model."
+                    ) from error
+            self.budget = smaller
+            warn(f"The GPU ran out of memory. Trying again with {smaller}.")
+            torch.cuda.empty_cache()
+
+    def _waves(self, prompts: Sequence[Tokens], group_size: int, new_tokens: int) -> Iterator[list[int]]:
+        """Each wave's rows, as the indices of their prompts. Prompts of like length go together."""
+        wave: list[int] = []
+        distinct = 0
+        for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
+            for _ in range(group_size):
+                distinct += not wave or wave[-1] != index
+                held = self._cached_tokens(distinct, len(wave) + 1, len(prompts[index]), new_tokens)
+                if wave and not (len(wave) < _WAVE_ROWS[self.device.type] and held <= self.budget.wave_tokens):
+                    yield wave
+                    wave, distinct = [], 1
+                wave.append(index)
+        if wave:
+            yield wave
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def _checkpointing(self) -> AbstractContextManager[None]:
+        # transformers' own switch works only in training mode, which would also turn dropout on.
+        wanted = self.budget.gradient_checkpointing and torch.is_grad_enabled()
+        layers = [layer for layer in self.model.modules() if wanted and isinstance(layer, GradientCheckpointingLayer)]
+        return swapped({layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers})
+
+    @abstractmethod
+    def _sampling(self) -> AbstractContextManager[None]:
+        """Set the model up for sampling."""
+
+    @abstractmethod
+    def _cached_tokens(self, prompts: int, rows: int, prompt_length: int, new_tokens: int) -> float:
+        """The most tokens that a wave of this shape holds keys and values for."""
+
+    @abstractmethod
+    def _sample_wave(self, prompts: list[Tokens], tape: Tape) -> None:
+        """Draw onto the tape until every row has stopped or is at the limit. There is a prompt for each row."""
+
+    @abstractmethod
+    def _training(self) -> AbstractContextManager[None]:
+        """Set the model up for the training pass."""
+
+    @abstractmethod
+    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+        """The rows in order, cut to the budget."""
+
+    @abstractmethod
+    def _states(self, rows: Sequence[Row]) -> Tensor:
+        """`[completion tokens, features]`: what `_head` turns into the logits of each completion token."""
+
+    @abstractmethod
+    def _head(self, states: Tensor) -> Tensor:
+        """Logits."""

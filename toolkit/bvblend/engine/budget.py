@@ -1,0 +1,55 @@
+"""How much work goes into one piece: what fits the device's memory, and no more than speed needs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+# A completion's own copy of one prompt token's keys and values, as a share of a token's activations.
+PROMPT_COPY_COST = 1 / 16
+_CPU_CACHE_BYTES = 4e9
+
+
+@dataclass(frozen=True)
+class Budget:
+    micro_batch_tokens: int  # tokens in one forward pass
+    wave_tokens: int  # tokens whose keys and values are held while sampling
+    gradient_checkpointing: bool = False
+
+    def smaller(self) -> "Budget":
+        """Half the tokens, down to a floor; below a few thousand, a single row is the trouble, so recompute it."""
+        batch, wave = (max(min(count, 256), count // 2) for count in (self.micro_batch_tokens, self.wave_tokens))
+        return Budget(batch, wave, self.gradient_checkpointing or batch < 2048)
+
+    @classmethod
+    def choose(cls, model: Any, dtype: torch.dtype, prompt: int, completion: int, group_size: int) -> "Budget":
+        """The budget for prompts and completions of at most these lengths."""
+        config, device = model.config.get_text_config(), model.device
+        layers, hidden = config.num_hidden_layers, config.hidden_size
+        heads = getattr(config, "num_attention_heads", 1)
+        head_size = getattr(config, "head_dim", None) or hidden // heads
+        cache_bytes = 2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size * dtype.itemsize
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        inner = max(inner) if isinstance(inner, list) else inner
+        # What one layer keeps of one token for the backward pass. Norms keep fp32 at any precision.
+        layer_bytes = (
+            16 * hidden + (6 * hidden + 4 * inner * getattr(config, "num_experts_per_tok", 1)) * dtype.itemsize
+        )
+
+        weights = sum(p.nbytes for p in model.parameters())
+        training_state = 3 * sum(p.nbytes for p in model.parameters() if p.requires_grad)  # gradients and Adam
+        if device.type == "cuda":
+            unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            room = 0.6 * (torch.cuda.mem_get_info(device)[0] + unused - training_state)
+            wanted, cache_room = 16384, room
+        else:
+            # The total, not what is free just now, so that the same command makes the same choice.
+            room = 0.5 * (psutil.virtual_memory().total - 2 * weights - training_state)
+            group = prompt + group_size * (completion + PROMPT_COPY_COST * prompt)
+            wanted, cache_room = int(min(max(group, 768), max(2048, 3 * prompt))), min(room, _CPU_CACHE_BYTES)
+
+        checkpointing = (prompt + completion) * layers * layer_bytes > room
+        token_bytes = 2 * layer_bytes + 4 * layers * hidden if checkpointing else layers * layer_bytes
+        fitting = int(room / token_bytes)
+        return cls(max(1, min(wanted, fitting)), max(1, int(cache_room / cache_bytes)), checkpointing)

@@ -1,0 +1,77 @@
+"""Which path a model takes: the shared one, if a short check shows that it computes what the stock model does."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from bvblend.engine.base import Engine, Row
+from bvblend.engine.budget import Budget
+from bvblend.engine.plain import PlainEngine
+from bvblend.engine.shared import SharedEngine
+from bvblend.errors import UserError, brief
+from bvblend.records import Sampling
+from bvblend.terminal import say
+
+# The mean gap in log-probability that rounding explains. Reading the wrong tokens gives gaps near 1.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
+_PROBE_TOKENS = 4
+
+
+def choose_engine(model: Any, dtype: torch.dtype, budget: Budget, longest: int, wanted: str = "auto") -> Engine:
+    """The fastest engine that is exact for this model, on sequences of at most `longest` tokens."""
+    shared, plain = SharedEngine(model, dtype, budget), PlainEngine(model, dtype, budget)
+    obstacle = "you asked for it" if wanted == "plain" else _obstacle(shared, plain, longest)
+    if not obstacle:
+        say("Engine: the shared-prompt path.")
+        return shared
+    if wanted == "shared":
+        raise UserError(f"The shared-prompt path cannot serve this model: {obstacle}. Leave --engine at auto.")
+    say(f"Engine: the plain path, because {obstacle}.")
+    plain.pads_prompts = _gap(plain, plain) <= _TOLERANCE[dtype]
+    return plain
+
+
+def _obstacle(shared: SharedEngine, plain: PlainEngine, longest: int) -> str | None:
+    # First what a short check cannot see, because it shows only on long sequences or hides in bf16's rounding.
+    config = shared.model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if kinds - {"full_attention", "sliding_attention"}:
+        return "some of its layers are not ordinary attention"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]:
+        return "its position encoding changes with the length of the sequence"
+    window = getattr(config, "sliding_window", None)
+    windowed = bool(window and window < longest and kinds != {"full_attention"})
+    try:
+        gap = _gap(shared, plain)
+        if windowed and not _passes_its_window(shared):
+            return "its sliding window is only in its mask"
+    except Exception as error:  # a model can be unusual in any way, and the plain path serves them all
+        return f"the check of the shared path failed ({brief(error)})"
+    return None if gap <= _TOLERANCE[shared.dtype] else f"the shared path differs from the stock model by {gap:.2g}"
+
+
+def _gap(engine: Engine, stock: PlainEngine) -> float:
+    """How far the engine's sampler and training pass are from the stock forward pass, on prompts of two lengths."""
+    tokens = np.random.default_rng(0).integers(min(1000, engine.model.config.get_text_config().vocab_size), size=14)
+    prompts = [tuple(tokens[:9].tolist()), tuple(tokens[[0, 1, *range(9, 14)]].tolist())]
+    groups = engine.sample(prompts, 2, Sampling(_PROBE_TOKENS), seed=[0])
+    rows = [Row(prompt, sample.tokens) for prompt, group in zip(prompts, groups, strict=True) for sample in group]
+    sampled = torch.from_numpy(np.concatenate([sample.logprobs for group in groups for sample in group]))
+    expected, trained = stock.logprobs(rows, 1.0).cpu(), engine.logprobs(rows, 1.0).cpu()
+    return float(torch.stack([sampled - expected, trained - expected]).abs().mean(1).max())
+
+
+def _passes_its_window(shared: SharedEngine) -> bool:
+    windows = []
+
+    class Watch:
+        def attend(self, _: Any, q: torch.Tensor, k: Any, v: Any, scale: Any, window: int | None) -> torch.Tensor:
+            windows.append(window)
+            return q.transpose(1, 2)
+
+    zero = torch.zeros(1, 1, dtype=torch.long, device=shared.device)
+    with torch.no_grad(), shared._training(), shared._autocast():
+        shared._body(zero, zero, Watch())  # type: ignore[arg-type]
+    return any(windows)
