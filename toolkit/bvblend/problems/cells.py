@@ -1,0 +1,86 @@
+"""The values in a row: text, messages and lists, however the file's format holds them."""
+
+import ast
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from bvblend.errors import UserError, brief
+from bvblend.problems.files import column_key
+from bvblend.problems.sources import is_blank
+from bvblend.records import Message
+
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_key = lru_cache(maxsize=4096)(column_key)
+
+
+def cell(row: Any, name: str | None) -> Any:
+    """The value under a name in any letter case, or under a path such as `a.b` or `a.0`. None if there is none."""
+    if name is None:
+        return None
+    if isinstance(row, Mapping):
+        if name in row:
+            return row[name]
+        for key, value in row.items():
+            if _key(str(key)) == _key(name):
+                return value
+    elif isinstance(row, list) and name.isdecimal():
+        return row[int(name)] if int(name) < len(row) else None
+    first, _, rest = name.partition(".")
+    return cell(structured(cell(row, first)), rest) if rest else None
+
+
+def structured(value: Any) -> Any:
+    """A list or an object that a CSV file holds as text, in JSON or as Python prints it. Other values pass through."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def text_of(value: Any, place: str, column: str) -> str:
+    if is_blank(value):
+        return ""
+    if isinstance(value, list) and len(value) == 1:
+        return text_of(value[0], place, column)
+    if isinstance(value, list | Mapping | bytes):
+        raise UserError(
+            f"{place}, column {column!r} holds {brief(value, 60)} and not one text. Name a part, as {column}.NAME."
+        )
+    # Half of a surrogate pair is valid JSON, and an error in every tokenizer.
+    return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
+
+
+def messages_of(value: Any, place: str, column: str) -> list[Message] | None:
+    """The chat messages in a value, or None if it is not a conversation."""
+    turns = structured(value) if isinstance(value, str) and value[1:8].lstrip().startswith("{") else value
+    if not (isinstance(turns, list) and turns and all(isinstance(turn, Mapping) for turn in turns)):
+        return None
+    messages = []
+    for turn in turns:
+        role, content = cell(turn, "role") or cell(turn, "from"), cell(turn, "content") or cell(turn, "value")
+        if not isinstance(role, str):
+            return None
+        if isinstance(content, list):
+            if any(cell(part, "text") is None for part in content):
+                raise UserError(f"{place}, column {column!r} has a message that is not text. bvblend takes text only.")
+            content = "".join(cell(part, "text") for part in content)
+        messages.append({"role": _ROLES.get(role.lower(), role.lower()), "content": text_of(content, place, column)})
+    return messages
+
+
+def split_reply(messages: list[Message]) -> tuple[list[Message], str]:
+    """The conversation up to the user's last turn, and the assistant's last reply after it."""
+    end = max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    replies = [message["content"] for message in messages[end:] if message["role"] == "assistant"]
+    return messages[:end], replies[-1] if replies else ""
+
+
+def reply_of(value: Any, place: str, column: str) -> str:
+    """A text, or the last reply of a conversation."""
+    messages = messages_of(value, place, column)
+    return text_of(value, place, column) if messages is None else split_reply(messages)[1]
