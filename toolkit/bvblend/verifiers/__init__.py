@@ -1,0 +1,1 @@
+"""Rewards: the built-in verifiers, users' own functions, and their weighted sum."""

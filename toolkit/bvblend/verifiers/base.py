@@ -1,0 +1,26 @@
+"""What every verifier offers."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from bvblend.config import RewardSettings
+from bvblend.records import Problem, Reply
+
+Case = tuple[Problem, Reply]
+
+
+class Verifier(ABC):
+    instruction = ""  # added to a prompt that does not say how to answer
+    answer_format = "{}"  # the answer as that instruction asks for it
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self.settings = settings
+        self.workers = settings.reward_workers or min(8, os.cpu_count() or 1)
+
+    @abstractmethod
+    def score(self, cases: Sequence[Case]) -> Sequence[float]:
+        """A reward for each case; NaN if it is missing."""
+
+    def close(self) -> None:  # noqa: B027
+        """End any processes that it started."""

@@ -1,0 +1,71 @@
+"""The `choice` verifier: the reply must settle on one option, and it must be the gold."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from bvblend.answers import after_thinking, marked_answer
+from bvblend.records import Reply
+from bvblend.verifiers.base import Case, Verifier
+from bvblend.verifiers.exact import canonical
+from bvblend.verifiers.numbers import tidy
+
+_LAST_CHARACTERS = 2000
+_DECISION = re.compile(
+    r"\b(?:(?:choose|pick|select|go with|going with)|(?:option|choice|one) (?:is|would be))\b:?\s*"
+    r"([^\n]*?)(?=\.\s|\n|$)"
+    r"|(\S+) is (?:the )?(?:correct|right|best)\b",
+    re.IGNORECASE,
+)
+_LEADING = re.compile(r"(?:(?:option|choice|letter) )?[(\[]?(\w)(?:[)\].:,]+(?= |$)|$|(?= ))(.*)", re.I | re.DOTALL)
+_REASON = re.compile(r"\b(?:because|since|as|while|whereas|not|rather than)\b")
+
+
+class ChoiceVerifier(Verifier):
+    instruction = r"Put the label of the right option in \boxed{}."
+    answer_format = r"\boxed{{{}}}"
+
+    def score(self, cases: Sequence[Case]) -> list[float]:
+        golds = [tidy(problem.answer or "").strip("().").upper() for problem, _ in cases]
+        return [
+            float(chosen(reply, problem.options or _usual_labels(gold)) == gold)
+            for gold, (problem, reply) in zip(golds, cases, strict=True)
+        ]
+
+
+def _usual_labels(gold: str) -> dict[str, str]:
+    return dict.fromkeys("0123456789" if gold.isdigit() else "ABCDEFGH" + gold, "")
+
+
+def chosen(reply: Reply, options: Mapping[str, str]) -> str | None:
+    """The label that the reply settles on, if there is just one."""
+    text = after_thinking(reply.text)
+    if marked := marked_answer(text, reply.truncated):
+        return _label(marked.text[:_LAST_CHARACTERS], options)
+    if reply.truncated:
+        return None
+    for decision in reversed(list(_DECISION.finditer(text[-_LAST_CHARACTERS:]))):
+        if decision[2] and re.search(r"\b(?:or|and|nor) $", decision.string[: decision.start()]):
+            return None
+        if label := _label(decision[1] or decision[2] or "", options):
+            return label
+    lines = text.strip().splitlines() or [""]
+    if len(lines) > 1 and re.fullmatch(r"\W*\w\W*", lines[-1][:50]) and not re.fullmatch(r"\W*\w\W*", lines[-2][:50]):
+        return _label(lines[-1], options)
+    return _label(text[:_LAST_CHARACTERS], options, whole_reply=True)
+
+
+def _label(statement: str, options: Mapping[str, str], whole_reply: bool = False) -> str | None:
+    statement = tidy(statement).strip("*_\"' ")
+    texts = {label.upper(): tidy(text) for label, text in options.items()}
+    if (leading := _LEADING.match(statement)) and leading[1].upper() in texts:
+        label, rest = leading[1].upper(), leading[2].strip()
+        if not rest or canonical(rest.strip("()")) == canonical(texts[label]):
+            return label
+        # "A planet spins" and "2 moles" begin with an article and a number, not with a label.
+        is_word = statement[leading.end(1)] == " " and (whole_reply or label in "AI" or not leading[1].isupper())
+        if not is_word or _REASON.match(rest):
+            others = re.findall(r"(?<![\w'°.-])(\w)(?![\w'-])", _REASON.split(rest.replace(texts[label], ""))[0])
+            hedged = any(other in texts and other != label for other in others) or re.match(r"(?:or|and|/)", rest)
+            return None if hedged else label
+    named = [label for label, text in texts.items() if text and canonical(text) == canonical(statement)]
+    return named[0] if len(named) == 1 else None

@@ -1,0 +1,182 @@
+"""A user's own reward function, in TRL's signature or verl's."""
+
+import asyncio
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import module_from_spec, spec_from_file_location
+from itertools import groupby
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from bvblend.config import RewardSettings, reward_name
+from bvblend.errors import UserError, brief, suggestion
+from bvblend.records import Problem, Reply
+from bvblend.verifiers.base import Case, Verifier
+from bvblend.verifiers.workers import CutOff, Workers
+
+Function = Callable[..., Any]
+_GOLD_PARAMETERS = {"answer", "ground_truth", "solution", "target", "reward_model"}
+
+
+@dataclass(frozen=True)
+class Raised:
+    cause: str
+
+
+class FunctionVerifier(Verifier):
+    """A function in a file runs in workers, a group to a call. A callable runs in this process, on the whole batch."""
+
+    def __init__(self, settings: RewardSettings, function: str | Function) -> None:
+        super().__init__(settings)
+        self.name, self.function = reward_name(function), function
+        self.step = 0
+        self.pool: Workers | None = None
+        if isinstance(function, str) and not settings.reward_in_process:
+            self.pool = Workers(f"{__name__}:call", self.workers, settings.reward_memory_gb, warm_up=(function, [], 0))
+        parameters = inspect.signature(load(function)).parameters
+        self.reads_gold = bool(_GOLD_PARAMETERS & parameters.keys())
+
+    def score(self, cases: Sequence[Case]) -> list[float]:
+        batches = [list(group) for _, group in groupby(cases, lambda case: id(case[0]))] if self.pool else [list(cases)]
+        return [
+            reward
+            for batch, result in zip(batches, self._call(batches), strict=True)
+            for reward in self._settle(batch, result)
+        ]
+
+    def _call(self, batches: list[list[Case]]) -> list[Any]:
+        calls = [(self.function, batch, self.step) for batch in batches]
+        if self.pool is None:
+            return [call(*arguments) for arguments in calls]
+        return self.pool.map(calls, self.settings.reward_timeout)
+
+    def _settle(self, batch: list[Case], result: Any) -> list[float]:
+        """A call that failed is made again row by row, to find the rows that are to blame."""
+        if isinstance(result, list):
+            return result
+        singles = self._call([[case] for case in batch]) if len(batch) > 1 else [result]
+        for (problem, _), single in zip(batch, singles, strict=True):
+            if isinstance(single, Raised) or single == CutOff(timed_out=False):
+                cause = (
+                    single.cause if isinstance(single, Raised) else "its process died; is --reward-memory-gb too low?"
+                )
+                raise UserError(f"The reward function {self.name} failed on {problem.place}: {cause}")
+        if isinstance(result, Raised):
+            raise UserError(
+                f"The reward function {self.name} failed on the batch from {batch[0][0].place}: {result.cause}"
+            )
+        return [math.nan if isinstance(single, CutOff) else single[0] for single in singles]
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.close()
+
+
+def load(function: str | Function) -> Function:
+    if not isinstance(function, str):
+        return function
+    file, _, name = function.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise UserError(f"There is no file {file} for the reward {function}.")
+    names = _module(path, path.stat().st_mtime_ns)
+    if not callable(names.get(name)):
+        raise UserError(
+            f"{file} has no function {name!r}. {suggestion(name, [x for x in names if callable(names[x])])}"
+        )
+    return names[name]
+
+
+@cache
+def _module(path: Path, version: int) -> dict[str, Any]:
+    spec = spec_from_file_location(f"bvblend_reward_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    sys.path.append(str(path.parent))  # for the modules beside it
+    try:
+        with redirect_stdout(sys.stderr):
+            spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"Cannot load {path}: {_cause(error)}") from error
+    return vars(module)
+
+
+def call(function: str | Function, cases: list[Case], step: int) -> list[float] | Raised:
+    try:
+        loaded = load(function)
+        if not cases:
+            return []
+        with redirect_stdout(sys.stderr):
+            if "solution_str" in inspect.signature(loaded).parameters:
+                results = [_apply(loaded, _verl_arguments(*case)) for case in cases]
+            else:
+                results = _apply(loaded, _trl_arguments(cases, step))
+        if not hasattr(results, "__len__") or len(results) != len(cases):
+            raise UserError(f"it must return one reward for each of {len(cases)} completions, not {brief(results, 60)}")
+        return [_as_reward(result) for result in results]
+    except Exception as error:
+        return Raised(_cause(error))
+
+
+def _trl_arguments(cases: list[Case], step: int) -> dict[str, Any]:
+    def prompt(problem: Problem) -> Any:
+        return [dict(message) for message in problem.messages] if problem.chat else problem.text
+
+    columns = dict.fromkeys(name for problem, _ in cases for name in problem.columns)
+    return {
+        "answer": [problem.answer for problem, _ in cases],
+        **{name: [problem.columns.get(name) for problem, _ in cases] for name in columns},
+        "prompts": [prompt(problem) for problem, _ in cases],
+        "completions": [[{"role": "assistant", "content": r.text}] if p.chat else r.text for p, r in cases],
+        "completion_ids": [list(reply.tokens) for _, reply in cases],
+        "trainer_state": SimpleNamespace(global_step=step),
+    }
+
+
+def _verl_arguments(problem: Problem, reply: Reply) -> dict[str, Any]:
+    reward_model = problem.columns.get("reward_model")
+    return {
+        "data_source": problem.columns.get("data_source", problem.source),
+        "solution_str": reply.text,
+        "ground_truth": reward_model.get("ground_truth") if isinstance(reward_model, Mapping) else problem.answer,
+        "extra_info": problem.columns.get("extra_info") or {},
+    }
+
+
+def _apply(function: Function, offered: dict[str, Any]) -> Any:
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    if missing := [p.name for p in named if p.default is p.empty and p.name not in offered]:
+        raise UserError(f"it takes {missing[0]!r}, and can be given only {', '.join(offered)}")
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        offered = {p.name: offered[p.name] for p in named if p.name in offered}
+    result = function(**offered)
+    if inspect.iscoroutine(result):
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs a loop
+            return thread.submit(asyncio.run, result).result()
+    return result
+
+
+def _as_reward(result: Any) -> float:
+    if isinstance(result, Mapping):  # verl's form with further figures
+        result = result["score"]
+    if result is None:
+        return math.nan
+    if not hasattr(result, "__float__") or math.isinf(result):
+        raise UserError(f"it returned {brief(repr(result), 60)}; a reward is a finite number, or None if it is missing")
+    return float(result)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return f"{error}."
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {brief(error)} ({Path(frame.filename).name}, line {frame.lineno})."

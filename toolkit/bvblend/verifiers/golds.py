@@ -1,0 +1,83 @@
+"""The check before a run: a right answer, written as the prompt asks, must earn the reward."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bvblend.errors import UserError, brief
+from bvblend.records import Floats, Problem, Reply
+from bvblend.terminal import warn_skipped
+from bvblend.verifiers.formats import USUAL_FORMATS, requested_format
+from bvblend.verifiers.scorer import Scorer
+
+_SAMPLE_SIZE = 16  # for each source and verifier
+
+
+def prepare(scorer: Scorer, problems: Sequence[Problem]) -> list[Problem]:
+    """The problems that can be scored, as the model is shown them, once their golds have been seen to score."""
+    sources: dict[str, list[Problem]] = {}
+    for problem in problems:
+        sources.setdefault(problem.source, []).append(problem)
+    for source, members in sources.items():
+        lacking = [problem for problem in members if not scorer.can_score(problem)]
+        if len(lacking) == len(members):
+            raise no_gold(lacking[0])
+        warn_skipped(source, "have no gold answer or tests", [problem.row for problem in lacking])
+
+    posed = [scorer.posed(problem) for problem in problems if scorer.can_score(problem)]
+    scorer.announce(posed)
+    kinds: dict[tuple[str, str], list[Problem]] = {}
+    for problem in posed:
+        if scorer.settings.check_golds and problem.answer is not None:
+            kinds.setdefault((problem.source, problem.verifier), []).append(problem)
+    for members in kinds.values():
+        sample = members[:: -(-len(members) // _SAMPLE_SIZE)]
+        if scorer.built_in:
+            _check_built_in(scorer, scorer.built_in[0], sample)
+        else:
+            _check_functions(scorer, sample)
+    return posed
+
+
+def no_gold(problem: Problem) -> UserError:
+    columns = brief(", ".join(map(repr, problem.columns)), 400)
+    return UserError(
+        f"{problem.source} has no gold answers (or, for code, tests) to check against. Its columns are {columns}. "
+        "Name one with --answer-column, or give a --reward function of your own."
+    )
+
+
+def _check_built_in(scorer: Scorer, name: str, sample: list[Problem]) -> None:
+    formats = [requested_format(problem) or scorer.verifier(name, problem).answer_format for problem in sample]
+    replies = [Reply(written.format(problem.answer)) for written, problem in zip(formats, sample, strict=True)]
+    rewards = scorer.score_part(name, list(zip(sample, replies, strict=True)))
+    for problem, reply, reward in zip(sample, replies, rewards, strict=True):
+        if reward != 1:
+            raise _refusal(problem, reply.text, reward)
+
+
+def _check_functions(scorer: Scorer, sample: list[Problem]) -> None:
+    """A function need not be about the gold at all. It is refused only if it is, and gives every gold nothing."""
+
+    def rewards(formats: list[str]) -> Floats:
+        cases = [
+            (problem, Reply(written.format(problem.answer))) for written, problem in zip(formats, sample, strict=True)
+        ]
+        return np.nan_to_num(np.max([scorer.score_part(name, cases) for name in scorer.names], axis=0))
+
+    asked = [requested_format(problem) or "" for problem in sample]
+    if not all(asked):
+        return
+    earned = rewards(asked)
+    if earned.max() > 0 or earned.min() < earned.max():
+        return
+    reads_gold = any(function.reads_gold for function in scorer.functions.values())
+    if reads_gold or any((rewards([other] * len(sample)) >= 1).all() for other in USUAL_FORMATS):
+        raise _refusal(sample[0], asked[0].format(sample[0].answer), earned[0])
+
+
+def _refusal(problem: Problem, reply: str, reward: float) -> UserError:
+    return UserError(
+        f"{problem.place}: the gold, written as the prompt asks, scores {reward:g} and not 1: {brief(reply, 120)}\n"
+        "Make the prompt and --reward agree on the answer's format and column, or pass --no-check-golds."
+    )
