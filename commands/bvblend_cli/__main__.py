@@ -1,0 +1,3 @@
+from bvblend_cli.app import main
+
+main()

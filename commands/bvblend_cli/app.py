@@ -1,0 +1,140 @@
+"""The commands. Each imports the library's heavy parts only when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bvblend.config import CodebookConfig, EmbedConfig, EvaluateConfig, ScoreConfig, TrainConfig
+from bvblend.errors import UserError
+from bvblend.terminal import say
+from bvblend_cli.flags import AsJson, with_settings
+from bvblend_cli.printing import clusters_text, evaluation_text, show
+
+app = typer.Typer(
+    help="Reinforcement learning of language models on checkable rewards, with BV-Blend.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command("embed")
+@with_settings(EmbedConfig)
+def embed(config: EmbedConfig, as_json: bool) -> None:
+    """Embed the prompts once, to build several codebooks from them."""
+    from bvblend import offline
+
+    prompts, dimensions = offline.embed(config).vectors.shape
+    fields = {"embeddings": config.out, "prompts": prompts, "dimensions": dimensions}
+    show(as_json, fields, f"Wrote {config.out}: {prompts:,} prompts in {dimensions} dimensions.")
+
+
+@app.command("build-codebook")
+@with_settings(CodebookConfig)
+def build_codebook(config: CodebookConfig, as_json: bool) -> None:
+    """Cluster the prompts with k-means, and write the codebook."""
+    from bvblend import offline
+
+    codebook = offline.build_codebook(config)
+    fields = {"codebook": config.out, "clusters": codebook.num_clusters, "prompts": len(codebook.prompts)}
+    show(as_json, fields, "Wrote {codebook}: {prompts:,} prompts in {clusters} clusters.".format(**fields))
+
+
+@app.command("inspect-clusters")
+def inspect_clusters(
+    codebook: Annotated[Path, typer.Argument(help="A codebook's folder, or a run.")],
+    examples: Annotated[int, typer.Option(min=0, help="Prompts to show of each cluster.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Show each cluster's size and its most central prompts."""
+    from bvblend.audit import describe_clusters
+    from bvblend.codebook import Codebook
+
+    clusters = describe_clusters(Codebook.load(codebook), examples)
+    show(as_json, {"clusters": [asdict(cluster) for cluster in clusters]}, clusters_text(clusters))
+
+
+@app.command("train")
+@with_settings(TrainConfig)
+def train(config: TrainConfig, as_json: bool) -> None:
+    """Train a model. The same command again resumes the run."""
+    from bvblend import training
+
+    result = training.train(config)
+    fields = {"run": str(result.run), "model": str(result.model), "steps": len(result.metrics)}
+    fields |= {"metrics": result.metrics[-1], "evaluations": result.evaluations}
+    show(as_json, fields, f"Trained {len(result.metrics)} steps. The model is in {result.model}.")
+
+
+@app.command("evaluate")
+@with_settings(EvaluateConfig, positional=("model", "data"))
+def evaluate(config: EvaluateConfig, as_json: bool) -> None:
+    """Measure the accuracy of a model or a run."""
+    from bvblend import evaluation
+
+    result = evaluation.evaluate(config)
+    show(as_json, result.as_dict(), evaluation_text(result))
+
+
+@app.command("score")
+@with_settings(ScoreConfig)
+def score(config: ScoreConfig, as_json: bool) -> None:
+    """Check completions that you already have against their golds."""
+    from bvblend import scoring
+
+    rewards = scoring.score(config)
+    known = [reward for reward in rewards if reward is not None]
+    mean = sum(known) / len(known) if known else None
+    text = f"Mean reward {mean:.4f} over {len(known):,} completions." if known else "No completion has a reward."
+    show(as_json, {"rewards": rewards, "mean": mean}, text)
+
+
+@app.command("export")
+def export(
+    run: Annotated[str, typer.Argument(help="A run's folder.")],
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    trust_remote_code: Annotated[bool, typer.Option(help="Run code that comes with the model.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's policy as one merged model, with its tokenizer."""
+    from bvblend import export
+
+    export.export(run, out, trust_remote_code)
+    show(as_json, {"model": str(out)}, f"Wrote {out}.")
+
+
+@app.command("demo")
+def demo(
+    out: Annotated[Path | None, typer.Option(help="The folder to write. By default a new one in artifacts/.")] = None,
+    seed: Annotated[int, typer.Option(help="The seed of everything random.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Watch a small real model learn arithmetic, in a few minutes on a CPU."""
+    from bvblend import audit, offline, training
+    from bvblend.demo import demo_configs
+
+    codebook_config, train_config = demo_configs(out, seed)
+    say(clusters_text(audit.describe_clusters(offline.build_codebook(codebook_config), examples=2)))
+    result = training.train(train_config)
+    before, after = result.evaluations[0]["accuracy"], result.evaluations[-1]["accuracy"]
+    show(
+        as_json,
+        {"accuracy_before": before, "accuracy_after": after, "run": str(result.run)},
+        f"Held-out accuracy went from {before:.2f} to {after:.2f}. The run is in {result.run}.\n"
+        "Much of the gain is learning to answer briefly: a reply that is cut off at the token limit is wrong.",
+    )
+
+
+def main() -> None:
+    if not sys.stderr.isatty():  # a log file has no use for the bars of downloads
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except UserError as error:
+        say(f"Error: {error}")
+        sys.exit(2)

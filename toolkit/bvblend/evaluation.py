@@ -1,0 +1,84 @@
+"""How often a model is right, on each data set and overall."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bvblend import storage
+from bvblend.accuracy import Accuracy
+from bvblend.config import EvaluateConfig
+from bvblend.policy import ModelFiles, choose_device, load_model
+from bvblend.problems import read_problems
+from bvblend.records import Problem
+from bvblend.rollouts import Rollouts, Sampler, start_engine
+from bvblend.run import stored_settings
+from bvblend.terminal import progress, say
+from bvblend.tokenization import Tokenization
+from bvblend.verifiers.golds import prepare
+from bvblend.verifiers.scorer import Scorer
+
+# A run is asked as it was trained to be, unless told otherwise.
+_FROM_THE_RUN = ("chat_template", "chat_template_args", "max_new_tokens", "stop", "system_prompt", "instruction")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    overall: Accuracy
+    datasets: dict[str, Accuracy]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self.overall) | {"datasets": {name: asdict(part) for name, part in self.datasets.items()}}
+
+
+def evaluate(config: EvaluateConfig, problems: Any = None) -> Evaluation:
+    """Evaluate `config.model` on `problems` (as `load_problems` takes or gives them), or else on `config.data`."""
+    if config.save_completions:
+        storage.require_vacant(Path(config.save_completions))
+    if trained := stored_settings(Path(config.model).expanduser()):
+        inherited = {name: trained[name] for name in _FROM_THE_RUN if name in trained.keys() - config.model_fields_set}
+        config = config.but(**inherited)
+        say(f"From the run: {', '.join(f'{name} {value!r}' for name, value in inherited.items() if value)}.")
+
+    with Scorer(config) as scorer:
+        posed = prepare(scorer, limited(read_problems(config, problems, evaluating=True), config.limit))
+        files = ModelFiles.find(config.model)
+        tokenization = Tokenization(files, config)
+        posed, longest = tokenization.fitting(posed)
+        device, dtype = choose_device(config)
+        model = load_model(files, config, dtype).to(device)
+        engine = start_engine(model, config, longest, tokenization.max_new_tokens, group_size=1)
+        sampler = Sampler(engine, tokenization, scorer)
+        evaluation, rollouts = measure(sampler, posed, config.samples, config.temperature, config.seed)
+    if config.save_completions:
+        with storage.staged(Path(config.save_completions)) as stage:
+            storage.write_json_lines(stage, rollouts.records())
+    return evaluation
+
+
+def measure(
+    sampler: Sampler, problems: Sequence[Problem], samples: int, temperature: float | None, seed: int
+) -> tuple[Evaluation, Rollouts]:
+    if temperature is None:
+        temperature = 0.0 if samples == 1 else 0.6
+    with progress("Evaluating", len(problems) * samples) as advance:
+        # Training steps count from 1, so this random stream is never one of theirs.
+        rollouts = sampler.roll_out(problems, samples, temperature, seed=[seed, 0], advance=advance)
+    tables = rollouts.scores.correct.reshape(-1, samples), rollouts.rewards, rollouts.truncated
+    sources = np.array([problem.source for problem in problems])
+    datasets = {name: Accuracy.of(*(x[sources == name] for x in tables)) for name in dict.fromkeys(sources.tolist())}
+    return Evaluation(Accuracy.of(*tables), datasets), rollouts
+
+
+def limited(problems: Sequence[Problem], limit: int | None) -> list[Problem]:
+    """The first problems of each source."""
+    taken: Counter[str] = Counter()
+    kept = []
+    for problem in problems:
+        taken[problem.source] += 1
+        if limit is None or taken[problem.source] <= limit:
+            kept.append(problem)
+    return kept

@@ -1,0 +1,133 @@
+"""The model's weights: where they are, on which device, in which precision, and which of them are trained."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
+
+from bvblend import storage
+from bvblend.config import ModelSettings
+from bvblend.errors import UserError
+from bvblend.hub import absolute, loading
+from bvblend.terminal import say
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    base: str
+    adapter: str | None
+    tokenizer: str
+
+    @classmethod
+    def find(cls, name: str) -> "ModelFiles":
+        """`name` is a Hub name or a folder, of a whole model, an adapter or a run."""
+        name = absolute(name)
+        if (Path(name) / "run.json").is_file():
+            if not (Path(name) / "model").is_dir():
+                raise UserError(f"The run {name} has saved no model yet. Run its `train` command again to go on.")
+            name = str(Path(name) / "model")
+
+        def optional(file: str) -> str | None:
+            return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+        with loading("model", name):
+            if adapter_config := optional("adapter_config.json"):
+                if not optional("adapter_model.safetensors"):
+                    raise UserError(f"The adapter {name} is not saved as safetensors, and bvblend unpickles nothing.")
+                base = json.loads(Path(adapter_config).read_text(encoding="utf-8"))["base_model_name_or_path"]
+                return cls(absolute(base), name, name if optional("tokenizer_config.json") else base)
+        return cls(name, None, name)
+
+
+def choose_device(settings: ModelSettings) -> tuple[torch.device, torch.dtype]:
+    """The device, and the precision of the compute on it."""
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise UserError(f"--device cuda was given, and torch {torch.__version__} finds no GPU.")
+    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    native_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and native_bf16)
+    return torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if bf16 else torch.float32
+
+
+def load_model(files: ModelFiles, settings: ModelSettings, dtype: torch.dtype, trainable: bool = False) -> Any:
+    """The model on the CPU, with its adapter if it has one. It is in evaluation mode for good: no dropout, ever."""
+    with loading("model", files.base):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            files.base,
+            dtype=dtype,
+            trust_remote_code=settings.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"{files.base} is not a whole causal language model: it has no {missing[0]}.")
+        if files.adapter:
+            model = PeftModel.from_pretrained(model, files.adapter, is_trainable=trainable)
+    return model.eval()
+
+
+def load_trainable(files: ModelFiles, settings: ModelSettings, rank: int, alpha: float, seed: int) -> Any:
+    """The model on its device, with the trained weights in fp32, where small updates are not rounded away."""
+    device, dtype = choose_device(settings)
+    model = load_model(files, settings, dtype if rank else torch.float32, trainable=True)
+    if not rank:
+        model = merged(model).requires_grad_()
+    elif files.adapter:
+        say(f"Training goes on from the adapter {files.adapter}, with its own rank and alpha.")
+    else:
+        transposed = any(isinstance(layer, Conv1D) for layer in model.modules())  # GPT-2
+        lora = LoraConfig(
+            r=rank, lora_alpha=alpha, target_modules="all-linear", fan_in_fan_out=transposed, task_type="CAUSAL_LM"
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = get_peft_model(model, lora)
+    for parameter in trained_weights(model).values():
+        parameter.data = parameter.data.float()
+    return model.to(device).eval()
+
+
+def merged(model: Any) -> Any:
+    return model.merge_and_unload() if isinstance(model, PeftModel) else model
+
+
+def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+@contextmanager
+def with_weights(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Let the model compute with other values of its trained weights for a while, without copying any."""
+    parameters = trained_weights(model)
+    own = {name: parameter.data for name, parameter in parameters.items()}
+    try:
+        for name, parameter in parameters.items():
+            parameter.data = weights[name]
+        yield
+    finally:
+        for name, parameter in parameters.items():
+            parameter.data = own[name]
+
+
+def model_fingerprint(model: nn.Module) -> str:
+    """A hash of some values of each weight, enough to tell that a name now stands for another model."""
+    weights = (weight for name, weight in model.named_parameters() if "lora_A" not in name)  # those are random
+    return storage.fingerprint(weight.detach().flatten()[-64:].float().nan_to_num().tolist() for weight in weights)
+
+
+def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Write what peft or transformers loads as it is, in place of what the folder held."""
+    with storage.staged(folder, replacing=True) as stage:
+        # peft would otherwise ask the Hub whether the vocabulary has changed.
+        model.save_pretrained(stage, **({"save_embedding_layers": False} if isinstance(model, PeftModel) else {}))
+        tokenizer.save_pretrained(stage)
+        (stage / "README.md").unlink(missing_ok=True)  # peft's blank model card

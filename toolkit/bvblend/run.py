@@ -1,0 +1,133 @@
+"""A run's folder: who may write to it, which run it is, and its logs."""
+
+import fcntl
+import json
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+
+from bvblend import storage
+from bvblend.checkpoint import list_checkpoints
+from bvblend.codebook import Codebook
+from bvblend.config import TrainConfig
+from bvblend.errors import UserError
+
+LOGS = ("metrics.jsonl", "completions.jsonl", "evaluations.jsonl")
+# Settings that may differ when a run is resumed. The data and the codebook are compared by content, not by path.
+_FREE = {
+    *("out", "steps", "save_every", "keep_checkpoints", "data", "codebook", "device", "trust_remote_code"),
+    *("eval_data", "eval_every", "eval_limit", "eval_samples", "check_golds"),
+    *("reward_timeout", "reward_memory_gb", "reward_workers", "reward_in_process"),
+    *("micro_batch_tokens", "wave_tokens", "gradient_checkpointing"),
+}
+_REMEDY = "Restore it from a copy, or train into another folder."
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """A run's resolved settings; nothing if the folder is no run."""
+    if not (folder / "run.json").is_file():
+        return {}
+    with storage.reading(folder, _REMEDY):
+        _manifest(folder)
+        return tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    return storage.parse_manifest((folder / "run.json").read_text(encoding="utf-8"), folder)
+
+
+class Run:
+    """Use it in a `with` block, which holds the folder against other processes."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.folder = Path(config.out).expanduser()
+        self.asked = json.loads(json.dumps(config.stored()))
+        self.hashes: dict[str, str] = {}
+        self.checkpoints = self.folder / "checkpoints"
+
+    def __enter__(self) -> Self:
+        self.made_folder = not self.folder.exists()
+        if not (self.folder / "run.json").is_file() and not any(self.folder.glob(f"{storage.PARTIAL}*-run.json")):
+            storage.require_vacant(self.folder)
+        with storage.writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system drops it when the process ends
+        except BlockingIOError:
+            os.close(self.lock)
+            raise UserError(
+                f"Another process is training in {self.folder}. Stop it, or choose another --out."
+            ) from None
+        # Until its first step is logged, a run holds nothing that starting anew would lose.
+        metrics = self.folder / "metrics.jsonl"
+        self.resumed = (metrics.is_file() and metrics.stat().st_size > 0) or bool(list_checkpoints(self.checkpoints))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.made_folder and not any(self.folder.iterdir()):
+            self.folder.rmdir()
+        os.close(self.lock)
+
+    def continued(self, config: TrainConfig) -> TrainConfig:
+        """The settings to go on with: what the run resolved at its start, and what may change as it is given now."""
+        if not self.resumed:
+            return config
+        resolved = stored_settings(self.folder)
+        with storage.reading(self.folder, _REMEDY):
+            manifest = _manifest(self.folder)
+            first, self.hashes = manifest["asked"], manifest["hashes"]
+        if (reached := max(list_checkpoints(self.checkpoints), default=0)) > config.steps:
+            raise UserError(f"{self.folder} is already at step {reached}. Give --steps of at least that.")
+        fixed = TrainConfig.model_fields.keys() - _FREE
+        if changed := [x for x in sorted(fixed) if self.asked.get(x) not in (first.get(x), resolved.get(x))]:
+            raise self._another_run(
+                "; ".join(f"{x} was {resolved.get(x)!r} and is now {self.asked.get(x)!r}" for x in changed)
+            )
+        kept = (fixed - {"reward"}) | {
+            x for x in ("micro_batch_tokens", "wave_tokens", "gradient_checkpointing") if x not in self.asked
+        }
+        return config.but(**{name: resolved[name] for name in kept & resolved.keys()})
+
+    def require_same(self, part: str, content_hash: str) -> None:
+        if self.hashes.setdefault(part, content_hash) != content_hash:
+            raise self._another_run(f"its {part} is not the same")
+
+    def _another_run(self, difference: str) -> UserError:
+        return UserError(f"{self.folder} holds another run: {difference}. Go back to that, or choose another --out.")
+
+    def begin(self, resolved: TrainConfig, codebook: Codebook) -> None:
+        for leftover in (*self.folder.glob(f"{storage.PARTIAL}*"), *self.checkpoints.glob(f"{storage.PARTIAL}*")):
+            storage.remove(leftover)
+        if not self.resumed:
+            with storage.staged(self.folder / "run.json") as stage:
+                storage.write_manifest(stage, {"asked": self.asked, "hashes": self.hashes})
+            storage.discard(self.folder / "codebook")
+            codebook.save(self.folder / "codebook")
+        with storage.staged(self.folder / "config.toml") as stage:
+            stage.write_text(tomli_w.dumps(resolved.stored()), encoding="utf-8")
+
+    def log(self, name: str, records: Iterable[Any]) -> None:
+        with storage.writing(self.folder / name), (self.folder / name).open("a", encoding="utf-8") as file:
+            file.writelines(storage.json_lines(records))
+
+    def read(self, name: str) -> list[dict[str, Any]]:
+        with storage.reading(self.folder / name, _REMEDY), (self.folder / name).open(encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines]
+
+    def log_sizes(self) -> dict[str, int]:
+        """How long each log is, once it is safe on disk."""
+        with storage.writing(self.folder):
+            for name in LOGS:
+                storage.sync(self.folder / name)
+        return {name: (self.folder / name).stat().st_size for name in LOGS}
+
+    def rewind_logs(self, sizes: dict[str, int]) -> None:
+        """Drop the lines of steps that will be taken again."""
+        for name in LOGS:
+            with storage.writing(self.folder / name), (self.folder / name).open("ab") as file:
+                file.truncate(min(sizes.get(name, 0), file.tell()))

@@ -1,0 +1,35 @@
+"""Ctrl-C and SIGTERM: at once while nothing has changed, and otherwise as soon as the step is whole."""
+
+import signal
+import threading
+from typing import Any, Self
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.holding = False
+        self.pending: BaseException | None = None
+        self.before: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # only there can Python take signals
+            self.before = {number: signal.signal(number, self._take) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.before.items():
+            signal.signal(number, handler)
+
+    def hold(self) -> None:
+        self.holding = True
+
+    def release(self) -> None:
+        self.holding = False
+        if self.pending:
+            pending, self.pending = self.pending, None
+            raise pending
+
+    def _take(self, number: int, _: object) -> None:
+        self.pending = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        if not self.holding:
+            self.release()
