@@ -56,7 +56,7 @@ def test_a_stop_string_of_several_tokens_ends_the_completion(parts):
 
 def test_prompts_too_long_for_the_model_are_skipped_by_row_and_never_cut(parts, capsys):
     kept, longest = tokenization(parts["model"], max_new_tokens=100).fitting(problems("a", "b" * 396, "c" * 395))
-    assert ([problem.row for problem in kept], longest) == ([1, 3], 412)
+    assert ([problem.row for problem in kept], longest) == ([1, 3], 512)
     assert (
         "skipped 1 of its rows, which are too long for the model's 512 tokens with 100 for the completion: 2."
         in capsys.readouterr().err

@@ -49,8 +49,8 @@ def evaluate(config: EvaluateConfig, problems: Any = None) -> Evaluation:
         tokenization = Tokenization(files, config)
         posed, longest = tokenization.fitting(posed)
         device, dtype = choose_device(config)
-        model = load_model(files, config, dtype).to(device)
-        engine = start_engine(model, config, longest, tokenization.max_new_tokens, group_size=1)
+        model = load_model(files, config, dtype).requires_grad_(False).to(device)
+        engine = start_engine(model, config, longest)
         sampler = Sampler(engine, tokenization, scorer)
         evaluation, rollouts = measure(sampler, posed, config.samples, config.temperature, config.seed)
     if config.save_completions:

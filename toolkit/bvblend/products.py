@@ -7,6 +7,7 @@ and faster on all x86 ones for the few rows of a decoding step once the weights 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -25,13 +26,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """A linear layer for many small products without gradients. On a CPU it holds a packed copy of the weight."""
-    if not _suits_onednn(weight):
-        return partial(functional.linear, weight=weight, bias=bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _DECODING_ROWS)
-    dtype = weight.dtype
-    return lambda x: _product(x.to(dtype), packed, bias)
+@contextmanager
+def packed_linear(weights: list[Tensor], bias: Tensor | None, dtype: torch.dtype) -> Iterator[Callable[[Tensor], Tensor]]:
+    """One layer of these weights stacked, for many small products without gradients.
+
+    Frozen weights move into the stack and back, exactly, so that the model is never in memory twice.
+    """
+    sizes = [len(weight) for weight in weights]
+    moved = [not weight.requires_grad and weight.dtype == dtype for weight in weights]
+    stack = torch.cat([weight.detach().to(dtype) for weight in weights]) if len(weights) > 1 else weights[0].detach().to(dtype)
+    if _suits_onednn(stack):
+        stack = torch.ops.mkldnn._reorder_linear_weight(stack, _DECODING_ROWS)
+    product = _product if stack.is_mkldnn else functional.linear
+    try:
+        for weight in compress(weights, moved):
+            weight.data = weight.new_empty(0)
+        yield lambda x: product(x if x.dtype == dtype else x.to(dtype), stack, bias)
+    finally:
+        if any(moved):
+            for weight, values in compress(zip(weights, stack.to_dense().split(sizes), strict=True), moved):
+                weight.data = values
+        stack = torch.empty(0)  # the forward may outlive this block, and must not keep the stack alive
 
 
 def linear_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:

@@ -66,13 +66,13 @@ class Sampler:
         return Rollouts(problems, prompts, groups, replies, self.scorer.score(cases, step))
 
 
-def start_engine(model: Any, settings: ModelSettings, prompt: int, completion: int, group_size: int) -> Engine:
-    """The engine for prompts and completions of at most these lengths, with any budget that the settings give."""
+def start_engine(model: Any, settings: ModelSettings, longest: int) -> Engine:
+    """The engine for sequences of at most `longest` tokens, with any budget that the settings give."""
     device, dtype = choose_device(settings)
-    budget = Budget.choose(model, dtype, prompt, completion, group_size)
+    budget = Budget.choose(model, dtype, longest)
     given = {name: value for name in vars(budget) if (value := getattr(settings, name, None)) is not None}
     say(f"Model: {settings.model}, on {device.type} in {str(dtype).removeprefix('torch.')}.")
-    return choose_engine(model, dtype, replace(budget, **given), prompt + completion, settings.engine)
+    return choose_engine(model, dtype, replace(budget, **given), longest, settings.engine)
 
 
 def finite(value: float) -> float | None:

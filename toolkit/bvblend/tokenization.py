@@ -59,7 +59,7 @@ class Tokenization:
         return [(begin, *prompt) if adds_begin and prompt[:1] != (begin,) else prompt for prompt in prompts]
 
     def fitting(self, problems: Sequence[Problem]) -> tuple[list[Problem], int]:
-        """The problems that leave room for a whole completion, and the tokens of the longest. No prompt is cut."""
+        """The problems that leave room for a whole completion, and the longest sequence. No prompt is cut."""
         lengths = [
             len(prompt)
             for start in range(0, len(problems), _ENCODED_TOGETHER)
@@ -73,7 +73,7 @@ class Tokenization:
         for source in dict.fromkeys(problem.source for problem in too_long):
             warn_skipped(source, f"are too long for {limits}", [p.row for p in too_long if p.source == source])
         kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= room]
-        return kept, max(length for length in lengths if length <= room)
+        return kept, self.max_new_tokens + max(length for length in lengths if length <= room)
 
     def sampling(self, temperature: float) -> Sampling:
         settings = self.settings

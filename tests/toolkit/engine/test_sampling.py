@@ -121,9 +121,9 @@ def test_with_gradient_checkpointing_sampling_still_feeds_one_token_at_a_time(pa
     engine.sample([(4, 5, 6)], 2, Sampling(5), seed=[0])
     assert lengths == [3, 1, 1, 1, 1]
 
-    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].size(1)))
     engine.logprobs([Row((4, 5), (6, 7))], 1.0, lambda span, logprobs, _: logprobs.sum())
-    assert len(calls) == 2  # once forward, and once again for the backward pass
+    assert sum(calls) == 2 * 3  # each token once forward, and once again for the backward pass
 
 
 def test_in_bf16_an_update_too_small_for_the_weights_still_reaches_the_sampler():
@@ -135,8 +135,8 @@ def test_in_bf16_an_update_too_small_for_the_weights_still_reaches_the_sampler()
         x = torch.zeros(1, 64)
         x[0, :2] = torch.tensor([1.0, -1.0])  # the base weights cancel, and only the update is left
         expected = layer(x)
-        with torch.autocast("cpu", torch.bfloat16):
-            found = sampling_forwards(model, torch.bfloat16)[layer](x)
+        with sampling_forwards(model, torch.bfloat16) as forwards, torch.autocast("cpu", torch.bfloat16):
+            found = forwards[layer](x)
     assert 0 < expected.abs().max() < 2**-9
     assert (found - expected).norm() < 0.02 * expected.norm()
 
@@ -152,7 +152,7 @@ def test_each_prompt_and_the_opening_that_they_share_are_computed_once():
     engine.logprobs(
         [Row(x, completion.tokens) for x, group in zip(prompts, groups, strict=True) for completion in group], 1.0
     )
-    assert fed == [needed]
+    assert sum(fed) == needed
 
 
 def test_work_that_never_fits_the_gpu_ends_in_a_message():

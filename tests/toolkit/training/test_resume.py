@@ -208,15 +208,15 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(config, monkeyp
 
 def test_running_out_of_memory_retries_in_smaller_pieces_with_the_same_gradient(config, monkeypatch):
     settings = {"steps": 1, "micro_batch_tokens": 600, "prompts_per_step": 12, "max_new_tokens": 20}
-    expected, states, calls = train(config("roomy", **settings)), SharedEngine._states, []
+    expected, states, calls = train(config("roomy", **settings)), SharedEngine._run, []
 
     def cramped(engine, rows):
         calls.append(torch.is_grad_enabled())
-        if sum(calls) == 2 and calls[-1]:  # after part of the gradient has been added up
+        if sum(calls) == 3 and calls[-1]:  # after part of the gradient has been added up
             raise torch.OutOfMemoryError
         return states(engine, rows)
 
-    monkeypatch.setattr(SharedEngine, "_states", cramped)
+    monkeypatch.setattr(SharedEngine, "_run", cramped)
     found = train(config(**settings))
     assert sum(calls) > 3
     assert found.metrics[0]["grad_norm"] == pytest.approx(expected.metrics[0]["grad_norm"], rel=1e-5)

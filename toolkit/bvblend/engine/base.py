@@ -20,7 +20,7 @@ from bvblend.records import Completion, Sampling, Tokens
 from bvblend.terminal import warn
 
 _WAVE_ROWS = {"cpu": 128, "cuda": 1024}  # more rows are no faster
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+_CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 
 # The loss of a span of the rows' tokens, from their log-probabilities and, if asked for, their entropies.
 TokenLoss = Callable[[slice, Tensor, Tensor | None], Tensor]
@@ -77,9 +77,7 @@ class Engine(ABC):
         chunk_size = max(16, _CHUNK_LOGITS[self.device.type] // self.model.config.get_text_config().vocab_size)
         span = slice(0, 0)
         with torch.set_grad_enabled(loss is not None), self._training(), self._checkpointing():
-            for batch in self._micro_batches(rows):
-                with self._autocast():
-                    states = self._states(batch)
+            for states in self._passes(rows):
                 chunks = [chunk.requires_grad_() for chunk in states.detach().split(chunk_size)]
                 for chunk in chunks:
                     span = slice(span.stop, span.stop + len(chunk))
@@ -150,12 +148,11 @@ class Engine(ABC):
         """Set the model up for the training pass."""
 
     @abstractmethod
-    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
-        """The rows in order, cut to the budget."""
+    def _passes(self, rows: Sequence[Row]) -> Iterator[Tensor]:
+        """For each micro-batch, `[completion tokens, features]`: what `_head` turns into each token's logits.
 
-    @abstractmethod
-    def _states(self, rows: Sequence[Row]) -> Tensor:
-        """`[completion tokens, features]`: what `_head` turns into the logits of each completion token."""
+        The caller takes the backward pass through one before it asks for the next.
+        """
 
     @abstractmethod
     def _head(self, states: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 # A completion's own copy of one prompt token's keys and values, as a share of a token's activations.
 PROMPT_COPY_COST = 1 / 16
 _CPU_CACHE_BYTES = 4e9
+_WANTED_TOKENS = {"cpu": 300, "cuda": 16384}  # more are little faster
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Budget:
         return Budget(batch, wave, self.gradient_checkpointing or batch < 2048)
 
     @classmethod
-    def choose(cls, model: Any, dtype: torch.dtype, prompt: int, completion: int, group_size: int) -> "Budget":
-        """The budget for prompts and completions of at most these lengths."""
+    def choose(cls, model: Any, dtype: torch.dtype, longest: int) -> "Budget":
+        """The budget for sequences of at most `longest` tokens."""
         config, device = model.config.get_text_config(), model.device
         layers, hidden = config.num_hidden_layers, config.hidden_size
         heads = getattr(config, "num_attention_heads", 1)
@@ -42,14 +43,13 @@ class Budget:
         if device.type == "cuda":
             unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             room = 0.6 * (torch.cuda.mem_get_info(device)[0] + unused - training_state)
-            wanted, cache_room = 16384, room
+            cache_room = room
         else:
             # The total, not what is free just now, so that the same command makes the same choice.
-            room = 0.5 * (psutil.virtual_memory().total - 2 * weights - training_state)
-            group = prompt + group_size * (completion + PROMPT_COPY_COST * prompt)
-            wanted, cache_room = int(min(max(group, 768), max(2048, 3 * prompt))), min(room, _CPU_CACHE_BYTES)
+            room = 0.5 * (psutil.virtual_memory().total - weights - training_state)
+            cache_room = min(room, _CPU_CACHE_BYTES)
 
-        checkpointing = (prompt + completion) * layers * layer_bytes > room
+        checkpointing = longest * layers * layer_bytes > room
         token_bytes = 2 * layer_bytes + 4 * layers * hidden if checkpointing else layers * layer_bytes
-        fitting = int(room / token_bytes)
-        return cls(max(1, min(wanted, fitting)), max(1, int(cache_room / cache_bytes)), checkpointing)
+        fitting = int(room / token_bytes / 1.5)  # prompts take up to half as much again
+        return cls(max(1, min(_WANTED_TOKENS[device.type], fitting)), max(1, int(cache_room / cache_bytes)), checkpointing)

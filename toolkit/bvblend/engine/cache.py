@@ -36,10 +36,14 @@ class SharedCache:
         self.owner, self.seat = torch.tensor([owners, seats], device=self.device)
         self.masks: dict[int | None, Tensor] = {}
 
-    def store_prompts(self, first: int, packing: Packing) -> "Prefill":
-        """Attention for a packing of the prompts from `first` on, which also keeps their keys and values."""
-        places = [places + [0] * (self.width - len(places)) for places in packing.prompt_places]
-        return Prefill(self, packing, slice(first, first + len(places)), torch.tensor(places, device=self.device))
+    def store_prompts(self, first: int, packing: Packing, paths: list[list[int]]) -> None:
+        """Take the keys and values of the prompts from `first` on, out of a packing that has been run."""
+        places = [packing.places(path) for path in paths]
+        index = torch.tensor([x + [0] * (self.width - len(x)) for x in places], device=self.device)
+        for layer, (k, v) in packing.kept.items():
+            if layer not in self.prompts:
+                self.prompts[layer] = k.new_empty(2, len(self.prompt_lengths), k.size(1), self.width, k.size(3))
+            self.prompts[layer][:, first : first + len(paths)] = torch.cat([k, v])[:, :, index].transpose(1, 2)
 
     def positions(self) -> Tensor:
         return self.prompt_lengths[self.owner] + self.length
@@ -103,22 +107,6 @@ class SharedCache:
                 hidden |= position <= lengths + self.length - window
             self.masks[window] = (hidden * _HIDDEN).to(dtype)[:, None, None]
         return self.masks[window]
-
-
-class Prefill:
-    """Attends as the packing does, and copies the keys and values into the cache."""
-
-    def __init__(self, cache: SharedCache, packing: Packing, prompts: slice, places: Tensor) -> None:
-        self.cache, self.packing, self.prompts, self.places = cache, packing, prompts, places
-
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        cache = self.cache
-        if layer not in cache.prompts:
-            cache.prompts[layer] = k.new_empty(2, len(cache.prompt_lengths), k.size(1), cache.width, k.size(3))
-        cache.prompts[layer][:, self.prompts] = torch.cat([k, v])[:, :, self.places].transpose(1, 2)
-        return self.packing.attend(layer, q, k, v, scale, window)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:

@@ -1,66 +1,109 @@
-"""Faster forwards for a model's linear layers, with or without LoRA, for training and for sampling."""
+"""Faster forwards for a model's linear layers, with or without LoRA, for training and for sampling.
 
-from collections.abc import Callable
+LoRA is never merged. Merging would take a second copy of the model, and in bf16 it would round small updates away.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from torch.nn import functional
 
-from bvblend.products import frozen_linear, linear, linear_forwards
+from bvblend.products import linear_forwards, packed_linear
 
 Forwards = dict[nn.Module, Callable[..., Any]]
+_SAME_INPUT = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+
+
+class Adapter(NamedTuple):
+    base: nn.Linear
+    down: Tensor  # A
+    up: Tensor  # B
+    scale: float
 
 
 def training_forwards(model: nn.Module) -> Forwards:
-    adapted: Forwards = {layer: partial(_adapted_linear, *parts) for layer, parts in _plain_lora(model).items()}
-    return linear_forwards(model) | adapted
-
-
-def sampling_forwards(model: nn.Module, dtype: torch.dtype) -> Forwards:
-    """Forwards on a copy of the weights. It is made anew for each batch, so it cannot lag the policy."""
-    forwards: Forwards = {}
-    inside: set[nn.Module] = set()
+    forwards = linear_forwards(model)
     for layer, (base, down, up, scale) in _plain_lora(model).items():
-        inside.update(layer.modules())
-        if dtype == torch.float32:
-            forwards[layer] = _frozen(torch.addmm(base.weight, up, down, alpha=scale), base.bias, dtype)
-        else:  # merged into bf16, a small update would be rounded away
-            frozen = _frozen(base.weight, base.bias, dtype)
-            forwards[layer] = partial(_add_update, frozen, down.to(dtype), up.to(dtype), scale)
-    for layer in model.modules():
-        if type(layer) is nn.Linear and layer not in inside:
-            forwards[layer] = _frozen(layer.weight, layer.bias, dtype)
+        forwards[layer] = partial(_adapted, forwards[base], down, up, scale)
     return forwards
 
 
-def _plain_lora(model: Any) -> dict[nn.Module, tuple[nn.Linear, Tensor, Tensor, float]]:
-    """The base layer, A, B and the scale of each ordinary LoRA layer. DoRA and other variants keep peft's forward."""
+@contextmanager
+def sampling_forwards(model: nn.Module, dtype: torch.dtype) -> Iterator[Forwards]:
+    """Forwards on weights laid out for decoding. They are made anew for each batch, so they cannot lag the policy."""
+    forwards, adapters = training_forwards(model), _plain_lora(model)
+    # A frozen weight can move only if nothing else reads it, as a tied embedding or DoRA does.
+    readers = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+
+    def can_pack(layer: nn.Module) -> bool:
+        base = adapters[layer].base if layer in adapters else layer
+        return type(base) is nn.Linear and (base.weight.requires_grad or readers[base.weight] == 1)
+
+    with ExitStack() as stack:
+        for children in _families(model):
+            layers = {name: layer for name, layer in children.items() if can_pack(layer)}
+            joined = [[layers.pop(name) for name in names] for names in _SAME_INPUT if layers.keys() >= set(names)]
+            for siblings in joined + [[layer] for layer in layers.values()]:
+                forwards |= stack.enter_context(_joined(siblings, adapters, dtype))
+        yield forwards
+
+
+def _families(module: nn.Module) -> Iterator[dict[str, nn.Module]]:
+    """The children of each module, but not the insides of adapters."""
+    if not isinstance(module, BaseTunerLayer):
+        yield dict(module.named_children())
+        for child in module.children():
+            yield from _families(child)
+
+
+@contextmanager
+def _joined(layers: list[Any], adapters: dict[nn.Module, Adapter], dtype: torch.dtype) -> Iterator[Forwards]:
+    """Layers that take the same input as one product, which also gives `x A`, and one more product for all the B."""
+    bases = [adapters[layer].base if layer in adapters else layer for layer in layers]
+    sizes, like = [base.out_features for base in bases], bases[0].weight
+    downs = [adapters[layer].down for layer in layers if layer in adapters]
+    ups = [adapters[x].up * adapters[x].scale if x in adapters else like.new_empty(x.out_features, 0) for x in layers]
+    up = torch.block_diag(*(factor.detach().to(dtype) for factor in ups)).t().contiguous()
+    bias = None
+    if any(base.bias is not None for base in bases):
+        biases = [like.new_zeros(base.out_features) if base.bias is None else base.bias for base in bases]
+        bias = torch.cat([*biases, like.new_zeros(len(up))]).detach().to(dtype)
+    waiting: dict[int, tuple[Tensor, Tensor]] = {}  # an input, and a layer's output for it
+
+    def forward(index: int, x: Tensor) -> Tensor:
+        if index not in waiting or waiting[index][0] is not x:
+            result = product(x.flatten(0, -2))
+            if downs:
+                result, low = result.split([sum(sizes), len(up)], dim=1)
+                result = torch.addmm(result, low, up)
+            waiting.update(enumerate((x, part) for part in result.view(*x.shape[:-1], -1).split(sizes, dim=-1)))
+        return waiting.pop(index)[1]
+
+    with packed_linear([base.weight for base in bases] + downs, bias, dtype) as product:
+        yield {layer: partial(forward, index) for index, layer in enumerate(layers)}
+
+
+def _plain_lora(model: Any) -> dict[nn.Module, Adapter]:
+    """Each ordinary LoRA layer. DoRA and other variants keep peft's forward."""
     found = {}
     for layer in model.modules():
         if type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant:
             (name,) = layer.active_adapters
-            if not layer.lora_bias[name]:
-                found[layer] = (
-                    layer.base_layer,
-                    layer.lora_A[name].weight,
-                    layer.lora_B[name].weight,
-                    layer.scaling[name],
-                )
+            down, up = layer.lora_A[name], layer.lora_B[name]
+            if up.bias is None:
+                found[layer] = Adapter(layer.base_layer, down.weight, up.weight, layer.scaling[name])
     return found
 
 
-def _frozen(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    return frozen_linear(weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype))
-
-
-def _adapted_linear(base: nn.Linear, down: Tensor, up: Tensor, scale: float, x: Tensor) -> Tensor:
-    return _add_update(partial(linear, weight=base.weight, bias=base.bias), down, up, scale, x)
-
-
-def _add_update(base: Callable[[Tensor], Tensor], down: Tensor, up: Tensor, scale: float, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.size(-1))
+def _adapted(base: Callable[[Tensor], Tensor], down: Tensor, up: Tensor, scale: float, x: Tensor) -> Tensor:
+    rows = x.flatten(0, -2)
     result = base(rows)
-    result.addmm_(rows @ down.t(), up.t().to(result.dtype), alpha=scale)
-    return result.unflatten(0, x.shape[:-1])
+    result.addmm_(functional.linear(rows, down), up.t().to(result.dtype), alpha=scale)
+    return result.view(*x.shape[:-1], -1)

@@ -1,19 +1,18 @@
-"""Prompts and completions as one sequence without padding, and attention over it.
+"""Many prompts, or many completions, as one sequence without padding, and attention over it.
 
-The sequence is a tree of segments: the opening that all prompts share, the rest of each prompt, and each completion.
+The tokens form a tree of segments: the opening that all prompts share, the rest of each prompt, and each completion.
 A segment attends to its ancestors and, causally, to itself. Attention tensors are `[1, heads, tokens, head size]`.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import groupby, takewhile
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from bvblend.engine.base import Row
 from bvblend.records import Tokens
 
 _QUERY_BLOCK = 512
@@ -26,42 +25,50 @@ def shared_opening(prompts: Iterable[Tokens]) -> Tokens:
 
 
 class Packing:
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, stem: "Packing | None" = None) -> None:
+        """`stem` is an earlier packing that has been run, and whose segments may be ancestors of this one's."""
+        self.stem = stem
         self.tokens: list[int] = []
         self.positions: list[int] = []
-        self.spans: list[range] = []  # each segment's place in the sequence
-        self.paths: list[list[int]] = []  # each segment's ancestors, and then itself
-        self.prompt_places: list[list[int]] = []  # for each run of rows with one prompt, where its tokens lie
-        self.predictors: list[int] = []  # for each completion token, the place whose output predicts it
+        self.sizes: list[int] = [*stem.sizes] if stem else []  # of every segment, the stem's first
+        self.paths: list[list[int]] = []  # for each segment of its own: its ancestors, and then itself
+        self.kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, if this is a stem
 
-        opening = shared_opening(row.prompt for row in rows)
-        root = self._add(opening, [])
-        for prompt, group in groupby(rows, key=lambda row: row.prompt):
-            path = self._add(prompt[len(opening) :], root)
-            self.prompt_places.append([place for segment in path for place in self.spans[segment]])
-            for row in group:
-                start = len(self.tokens)
-                self._add(row.completion[:-1], path)  # the last token predicts nothing
-                self.predictors += [self.prompt_places[-1][-1], *range(start, len(self.tokens))]
+    @classmethod
+    def of_prompts(cls, prompts: Sequence[Tokens]) -> tuple["Packing", list[list[int]]]:
+        """The packing, and each prompt's path in it."""
+        packing, opening = cls(), shared_opening(prompts)
+        root = packing.add(opening, [])
+        return packing, [packing.add(prompt[len(opening) :], root) for prompt in prompts]
 
-    def _add(self, tokens: Tokens, ancestors: list[int]) -> list[int]:
+    def add(self, tokens: Tokens, ancestors: list[int]) -> list[int]:
         if not tokens:
             return ancestors
-        position = sum(len(self.spans[segment]) for segment in ancestors)
-        self.paths.append([*ancestors, len(self.spans)])
-        self.spans.append(range(len(self.tokens), len(self.tokens) + len(tokens)))
+        position = sum(self.sizes[segment] for segment in ancestors)
+        self.paths.append([*ancestors, len(self.sizes)])
+        self.sizes.append(len(tokens))
         self.tokens += tokens
         self.positions += range(position, position + len(tokens))
         return self.paths[-1]
 
-    def attend(self, _: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def places(self, path: list[int]) -> list[int]:
+        """Where a path's tokens lie in a stem."""
+        starts = (sum(self.sizes[:segment]) for segment in path)
+        return [start + at for start, segment in zip(starts, path, strict=True) for at in range(self.sizes[segment])]
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
         """Returns `[1, tokens, heads, head size]`."""
+        if self.stem is None:
+            self.kept.setdefault(layer, (k, v))  # not again when gradient checkpointing repeats the layer
+        else:
+            k, v = (torch.cat(pair, dim=2) for pair in zip(self.stem.kept[layer], (k, v), strict=True))
         if q.is_cuda and (window or q.dtype == torch.float32):  # only the flash kernel takes grouped heads
             k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-        sizes = [len(span) for span in self.spans]
-        queries, keys, values = (x.split(sizes, dim=2) for x in (q, k, v))
+        keys, values = k.split(self.sizes, dim=2), v.split(self.sizes, dim=2)
         outputs = []
-        for own, path in zip(queries, self.paths, strict=True):
+        for own, path in zip(q.split([self.sizes[path[-1]] for path in self.paths], dim=2), self.paths, strict=True):
             visible_keys, visible_values = (torch.cat([x[segment] for segment in path], dim=2) for x in (keys, values))
             outputs += [x.transpose(1, 2) for x in _attend_causally(own, visible_keys, visible_values, scale, window)]
         return torch.cat(outputs, dim=1)

@@ -54,21 +54,22 @@ class PlainEngine(Engine):
     def _training(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+    def _passes(self, rows: Sequence[Row]) -> Iterator[Tensor]:
         start = longest = 0
         for index, row in enumerate(rows):
             length = len(row.prompt) + len(row.completion)
             longest = max(longest, length)
             # Half the budget, since this path also holds the logits of every token.
             if index > start and (index + 1 - start) * longest > self.budget.micro_batch_tokens // 2:
-                yield rows[start:index]
+                yield self._logits(rows[start:index])
                 start, longest = index, length
         if rows:
-            yield rows[start:]
+            yield self._logits(rows[start:])
 
-    def _states(self, rows: Sequence[Row]) -> Tensor:
+    def _logits(self, rows: Sequence[Row]) -> Tensor:
         inputs = self._padded([row.prompt + row.completion[:-1] for row in rows], "right")
-        logits = self.model(**inputs, use_cache=False).logits
+        with self._autocast():
+            logits = self.model(**inputs, use_cache=False).logits
         first = torch.tensor([len(row.prompt) - 1 for row in rows], device=self.device)
         positions = torch.arange(logits.size(1), device=self.device)
         return logits[(positions >= first[:, None]) & inputs["attention_mask"].bool()]

@@ -3,6 +3,7 @@
 The model's own modules run as they are. Only attention is ours, through transformers' `AttentionInterface`.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import groupby
@@ -14,7 +15,7 @@ from transformers import AttentionInterface
 
 from bvblend.engine.base import Engine, Row
 from bvblend.engine.budget import PROMPT_COPY_COST
-from bvblend.engine.cache import Prefill, SharedCache
+from bvblend.engine.cache import SharedCache
 from bvblend.engine.drawing import Tape
 from bvblend.engine.layers import Forwards, sampling_forwards, training_forwards
 from bvblend.engine.packing import Packing, shared_opening
@@ -25,7 +26,7 @@ _ATTENTION = "bvblend_shared"
 # Reading tokens back makes the host wait for a GPU, so there a stopped row may draw a few more, which are dropped.
 _READ_BACK_EVERY = {"cpu": 1, "cuda": 16}
 
-Layout = Packing | Prefill | SharedCache
+Layout = Packing | SharedCache
 
 
 def _attention(
@@ -44,8 +45,10 @@ AttentionInterface.register(_ATTENTION, _attention)
 class SharedEngine(Engine):
     name = "shared-prompt"
 
-    def _sampling(self) -> AbstractContextManager[None]:
-        return self._running(sampling_forwards(self.model, self.dtype))
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        with sampling_forwards(self.model, self.dtype) as forwards, self._running(forwards):
+            yield
 
     def _training(self) -> AbstractContextManager[None]:
         return self._running(training_forwards(self.model))
@@ -85,42 +88,50 @@ class SharedEngine(Engine):
 
     def _prefill(self, prompts: list[Tokens], cache: SharedCache) -> Tensor:
         """Put the prompts into the cache, and return the state that predicts each one's first token."""
-        states: list[Tensor] = []
-        for batch in self._micro_batches([Row(prompt, ()) for prompt in prompts]):
-            packing = Packing(batch)
-            states.append(self._packed_states(packing, cache.store_prompts(sum(map(len, states)), packing)))
+        states = []
+        for part in self._prompt_batches(prompts):
+            packing, paths, last = self._run_prompts(prompts[part])
+            cache.store_prompts(part.start, packing, paths)
+            states.append(last)
         return torch.cat(states)
 
-    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
-        """Groups stay whole where they fit, since each part of a divided group computes the prompt again."""
-        opening = len(shared_opening(row.prompt for row in rows))
-        # A budget smaller than the opening itself must not make every row compute it again.
-        room = max(self.budget.micro_batch_tokens - opening, self.budget.micro_batch_tokens // 2)
-        batch: list[Row] = []
-        used = 0.0
-        for prompt, members in groupby(rows, key=lambda row: row.prompt):
-            costs = [(row, len(row.completion) + PROMPT_COPY_COST * len(prompt)) for row in members]
-            rest = len(prompt) - opening
-            if batch and used + rest + sum(cost for _, cost in costs) > room:
-                yield batch
-                batch, used = [], 0
-            used += rest
-            for row, cost in costs:
-                if batch and used + cost > room:
-                    yield batch
-                    batch, used = [], rest
-                batch.append(row)
-                used += cost
-        if batch:
-            yield batch
+    def _passes(self, rows: Sequence[Row]) -> Iterator[Tensor]:
+        """Prompts run forward once and backward once, however many micro-batches their completions take.
 
-    def _states(self, rows: Sequence[Row]) -> Tensor:
-        packing = Packing(rows)
-        return self._packed_states(packing, packing)
+        The completions see the prompts through a cut in the graph, where their gradients add up.
+        """
+        groups = [(prompt, [row.completion for row in group]) for prompt, group in groupby(rows, lambda row: row.prompt)]
+        prompts = [prompt for prompt, _ in groups]
+        for part in self._prompt_batches(prompts):
+            stem, paths, last = self._run_prompts(prompts[part])
+            cut = _Cut()
+            last, stem.kept = cut(last), {layer: (cut(k), cut(v)) for layer, (k, v) in stem.kept.items()}
 
-    def _packed_states(self, packing: Packing, layout: Layout) -> Tensor:
+            members = [(owner, tokens) for owner, (_, group) in enumerate(groups[part]) for tokens in group]
+            costs = [len(tokens) - 1 + PROMPT_COPY_COST * len(prompts[part.start + owner]) for owner, tokens in members]
+            for batch in _batches(costs, self.budget.micro_batch_tokens):
+                packing, predictors = Packing(stem), []
+                for owner, tokens in members[batch]:
+                    start = len(last) + len(packing.tokens)
+                    packing.add(tokens[:-1], paths[owner])  # the last token predicts nothing
+                    predictors += [owner, *range(start, start + len(tokens) - 1)]
+                yield (torch.cat([last, self._run(packing)]) if packing.tokens else last)[predictors]
+            cut.backward()
+
+    def _prompt_batches(self, prompts: list[Tokens]) -> Iterator[slice]:
+        opening = len(shared_opening(prompts))
+        # Half the budget, as their activations stay while the completions run. A long opening is not charged to it.
+        room = max(self.budget.micro_batch_tokens / 2 - opening, opening / 2)
+        return _batches([len(prompt) - opening + PROMPT_COPY_COST * opening for prompt in prompts], room)
+
+    def _run_prompts(self, prompts: list[Tokens]) -> tuple[Packing, list[list[int]], Tensor]:
+        packing, paths = Packing.of_prompts(prompts)
+        return packing, paths, self._run(packing)[[packing.places(path)[-1] for path in paths]]
+
+    def _run(self, packing: Packing) -> Tensor:
         tokens, positions = torch.tensor([[packing.tokens], [packing.positions]], device=self.device)
-        return self._body(tokens, positions, layout)[0, packing.predictors]
+        with self._autocast():
+            return self._body(tokens, positions, packing)[0]
 
     def _body(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         output = self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, layout=layout)
@@ -130,3 +141,30 @@ class SharedEngine(Engine):
         logits = self.model.get_output_embeddings()(states)
         cap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits
+
+
+class _Cut:
+    """Detaches tensors from the graph, and later sends on the gradients that have gathered at them."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        self.pairs.append((tensor, tensor.detach().requires_grad_(tensor.requires_grad)))
+        return self.pairs[-1][1]
+
+    def backward(self) -> None:
+        reached = [(tensor, leaf.grad) for tensor, leaf in self.pairs if leaf.grad is not None]
+        torch.autograd.backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached])
+
+
+def _batches(costs: list[float], room: float) -> Iterator[slice]:
+    """Runs of items that fit the room, about equally full. An item that is too large goes alone."""
+    start, used, left = 0, 0.0, sum(costs)
+    for index, cost in enumerate(costs):
+        if index > start and (used + cost > room or used >= left / max(1, math.ceil(left / room)) > 0):
+            yield slice(start, index)
+            start, used, left = index, 0, left - used
+        used += cost
+    if costs:
+        yield slice(start, len(costs))

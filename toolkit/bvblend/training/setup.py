@@ -61,7 +61,7 @@ def train(config: TrainConfig, problems: Any = None, eval_problems: Any = None) 
         alpha = config.lora_alpha or 2.0 * config.lora_rank
         model = load_trainable(files, config, config.lora_rank, alpha, config.seed)
         run.require_same("model", model_fingerprint(model))
-        engine = start_engine(model, config, longest, tokenization.max_new_tokens, config.group_size)
+        engine = start_engine(model, config, longest)
         config = config.but(
             lr=config.lr or (1e-5 if config.lora_rank else 1e-6),
             lora_alpha=alpha or None,

@@ -26,7 +26,8 @@ _PROSE = re.compile(
 )
 _FORMULA = re.compile(r"(?<!\\)\$\$?(?!\s)([^$\n]+?)(?<![\s\\])\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _REASON = re.compile(
-    r"(?<=\S)(?:,? (?:because|since|which|as|when|after|given|(?:in|for|over)(?= \d+ [a-z]))\b|; | \((?=[a-z]{2}|[^()]*[-+*=]))"
+    r"(?<=\S)(?:,? (?:because|since|which|as|when|after|given|(?:in|for|over)(?= \d+ [a-z]))\b"
+    r"|; | \((?=[a-z]{2}|[^()]*[-+*=]))"
 )
 _HEDGE = re.compile(
     r"(?:\d[^\d.]{0,20}\b(?:or|maybe|perhaps|possibly)\b[^\d.]{0,12}|\d(?:,? and|,|;| to)? |\bnot |n't )$"

@@ -1,0 +1,17 @@
+"""Settings of glibc's allocator, under which a CPU step reuses its memory."""
+
+import ctypes
+import platform
+
+_MAX_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = 1, -1, -3, -8  # from malloc.h
+
+
+def tune_heap() -> None:
+    """This holds for the whole process, and does nothing on other C libraries.
+
+    By default, small free blocks are never joined to their neighbours, so the holes that tensors leave are a few
+    bytes too small for the next ones; and the top of the heap goes back to the system, to be faulted in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in {_MAX_FAST_BIN: 0, _ARENA_MAX: 1, _TRIM_THRESHOLD: 2**30, _MMAP_THRESHOLD: 2**25}.items():
+            ctypes.CDLL(None).mallopt(setting, value)
