@@ -1,16 +1,15 @@
 """Time TRL's GRPOTrainer on one workload in one configuration. step.py runs this."""
 
-import argparse
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MODEL, WORKLOADS, hash_reward, report
+
+from workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, WORKLOADS, hash_reward, peak_gb, report, step_parser
 
 
 class Stopwatch(TrainerCallback):
@@ -25,12 +24,7 @@ class Stopwatch(TrainerCallback):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gsm8k", type=Path)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser = step_parser(__doc__)
     parser.add_argument("--rows", type=int, default=4, help="rows in a micro-batch")
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--generation", choices=["dynamic", "static", "continuous"], default="dynamic")
@@ -74,7 +68,11 @@ def main() -> None:
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     lengths = [log["completions/mean_length"] for log in trainer.state.log_history if "completions/mean_length" in log]
-    report(seconds=stopwatch.seconds, tokens=[mean * workload.prompts_per_step * GROUP_SIZE for mean in lengths])
+    report(
+        peak_gb=peak_gb(),
+        seconds=stopwatch.seconds,
+        tokens=[mean * workload.prompts_per_step * GROUP_SIZE for mean in lengths],
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The work that both trainers are timed on, and how a measurement runs in a process of its own."""
 
+import argparse
 import json
 import resource
 import subprocess
@@ -31,7 +32,12 @@ class Workload:
         return [opening + row["question"] for row in rows[: steps * self.prompts_per_step]]
 
 
-WORKLOADS = {"short": Workload(4, 32), "long": Workload(4, 128), "few-shot": Workload(2, 32, worked_examples=3)}
+WORKLOADS = {
+    "short": Workload(4, 32),
+    "long": Workload(4, 128),
+    "few-shot": Workload(2, 32, worked_examples=3),
+    "gpu": Workload(16, 256),
+}
 
 
 def hash_reward(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
@@ -39,9 +45,40 @@ def hash_reward(completions: list[list[dict[str, str]]], **_: object) -> list[fl
     return [zlib.crc32(completion[0]["content"].encode()) / 2**32 for completion in completions]
 
 
+def step_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("gsm8k", type=Path)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    return parser
+
+
+def one_cluster(prompts: list[str], folder: Path) -> Path:
+    """A codebook that needs no encoder. Clusters are assigned before the loop, so they do not bear on its speed."""
+    import numpy as np
+
+    from bvblend import Codebook
+    from bvblend.encoder import Encoder
+
+    zeros = np.zeros(len(prompts), dtype=np.int64)
+    Codebook(np.zeros((1, 1)), [x.strip() for x in prompts], zeros, zeros * 0.0, Encoder("none"), {}, {}).save(folder)
+    return folder
+
+
+def peak_gb() -> float:
+    """The most memory that this process has held: on the GPU if it has one, and otherwise resident."""
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
 def report(**figures: object) -> None:
-    """End a measuring process: print its figures and its peak resident memory."""
-    print(json.dumps({**figures, "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}))
+    """End a measuring process by printing its figures."""
+    print(json.dumps(figures))
 
 
 def measure(script: str, *arguments: object, memory_cap_gb: float = 15) -> dict:

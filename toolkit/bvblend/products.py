@@ -27,14 +27,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @contextmanager
-def packed_linear(weights: list[Tensor], bias: Tensor | None, dtype: torch.dtype) -> Iterator[Callable[[Tensor], Tensor]]:
+def packed_linear(
+    weights: list[Tensor], bias: Tensor | None, dtype: torch.dtype
+) -> Iterator[Callable[[Tensor], Tensor]]:
     """One layer of these weights stacked, for many small products without gradients.
 
     Frozen weights move into the stack and back, exactly, so that the model is never in memory twice.
     """
     sizes = [len(weight) for weight in weights]
     moved = [not weight.requires_grad and weight.dtype == dtype for weight in weights]
-    stack = torch.cat([weight.detach().to(dtype) for weight in weights]) if len(weights) > 1 else weights[0].detach().to(dtype)
+    stack = (
+        torch.cat([weight.detach().to(dtype) for weight in weights])
+        if len(weights) > 1
+        else weights[0].detach().to(dtype)
+    )
     if _suits_onednn(stack):
         stack = torch.ops.mkldnn._reorder_linear_weight(stack, _DECODING_ROWS)
     product = _product if stack.is_mkldnn else functional.linear

@@ -52,4 +52,6 @@ class Budget:
         checkpointing = longest * layers * layer_bytes > room
         token_bytes = 2 * layer_bytes + 4 * layers * hidden if checkpointing else layers * layer_bytes
         fitting = int(room / token_bytes / 1.5)  # prompts take up to half as much again
-        return cls(max(1, min(_WANTED_TOKENS[device.type], fitting)), max(1, int(cache_room / cache_bytes)), checkpointing)
+        return cls(
+            max(1, min(_WANTED_TOKENS[device.type], fitting)), max(1, int(cache_room / cache_bytes)), checkpointing
+        )

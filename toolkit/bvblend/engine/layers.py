@@ -40,7 +40,7 @@ def sampling_forwards(model: nn.Module, dtype: torch.dtype) -> Iterator[Forwards
     """Forwards on weights laid out for decoding. They are made anew for each batch, so they cannot lag the policy."""
     forwards, adapters = training_forwards(model), _plain_lora(model)
     # A frozen weight can move only if nothing else reads it, as a tied embedding or DoRA does.
-    readers = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    readers: Counter[Tensor] = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
 
     def can_pack(layer: nn.Module) -> bool:
         base = adapters[layer].base if layer in adapters else layer

@@ -100,7 +100,9 @@ class SharedEngine(Engine):
 
         The completions see the prompts through a cut in the graph, where their gradients add up.
         """
-        groups = [(prompt, [row.completion for row in group]) for prompt, group in groupby(rows, lambda row: row.prompt)]
+        groups = [
+            (prompt, [row.completion for row in group]) for prompt, group in groupby(rows, lambda row: row.prompt)
+        ]
         prompts = [prompt for prompt, _ in groups]
         for part in self._prompt_batches(prompts):
             stem, paths, last = self._run_prompts(prompts[part])

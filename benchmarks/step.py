@@ -1,0 +1,68 @@
+"""A whole training step, beside TRL's GRPOTrainer on the same work. Each side runs in a process of its own.
+
+python benchmarks/step.py GSM8K_TRAIN.jsonl            # the three workloads
+python benchmarks/step.py GSM8K_TRAIN.jsonl --search   # one step of each TRL configuration
+"""
+
+import argparse
+from pathlib import Path
+from statistics import geometric_mean, mean
+
+from workloads import MODEL, measure
+
+TRL_ROWS = {"short": 1, "long": 2, "few-shot": 1}  # the fastest that --search found
+SEARCHED = [
+    *(["--rows", rows] for rows in (1, 2, 4, 8)),
+    ["--rows", 8, "--checkpointing"],
+    *(["--rows", 4, "--generation", back_end] for back_end in ("static", "continuous")),
+    ["--rows", 2, "--precision", "bf16"],
+]
+
+
+def timed(result: dict, key: str = "seconds") -> float:
+    """The mean over the steps after the first, which warms up."""
+    return mean(result[key][1:] or result[key])
+
+
+def describe(result: dict) -> str:
+    if "failed" in result:
+        return f"failed: {result['failed']}"
+    return f"{timed(result):6.1f} s {timed(result, 'tokens'):7,.0f} tokens {result['peak_gb']:5.2f} GB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("gsm8k", type=Path)
+    parser.add_argument("--workloads", nargs="+", choices=TRL_ROWS, default=list(TRL_ROWS))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--trl-rows", type=int, help="rows in TRL's micro-batch")
+    parser.add_argument("--search", action="store_true")
+    args = parser.parse_args()
+
+    ratios = []
+    for name in args.workloads:
+        work = [args.gsm8k, name, "--model", args.model]
+        if args.search:
+            for flags in SEARCHED:
+                print(name, *flags, describe(measure("step_trl.py", *work, "--steps", 1, *flags)), flush=True)
+            continue
+        work += ["--steps", args.steps, "--precision", args.precision]
+        ours = measure("step_bvblend.py", *work)
+        theirs = measure("step_trl.py", *work, "--rows", args.trl_rows or TRL_ROWS[name])
+        print(f"{name}\n  bvblend {describe(ours)}\n  TRL     {describe(theirs)}")
+        ratios.append(timed(theirs) / timed(ours))
+        floor = timed(ours, "flops") / ours["flops_per_second"]
+        print(
+            f"  {ratios[-1]:.1f}x as fast, in {ours['peak_gb'] / theirs['peak_gb']:.2f} of the memory. "
+            f"Sampling took {timed(ours, 'sampling'):.1f} s. The step is {timed(ours) / floor:.1f}x its floor "
+            f"of {floor:.1f} s at {ours['flops_per_second'] / 1e9:.0f} GFLOP/s.",
+            flush=True,
+        )
+    if ratios:
+        print(f"Geometric mean: {geometric_mean(ratios):.1f}x")
+
+
+if __name__ == "__main__":
+    main()
