@@ -3,7 +3,7 @@
 import ctypes
 import platform
 
-_MAX_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = 1, -1, -3, -8  # from malloc.h
+_MAX_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD = 1, -1, -3  # from malloc.h
 
 
 def tune_heap() -> None:
@@ -13,5 +13,7 @@ def tune_heap() -> None:
     bytes too small for the next ones; and the top of the heap goes back to the system, to be faulted in again.
     """
     if platform.libc_ver()[0] == "glibc":
-        for setting, value in {_MAX_FAST_BIN: 0, _ARENA_MAX: 1, _TRIM_THRESHOLD: 2**30, _MMAP_THRESHOLD: 2**25}.items():
-            ctypes.CDLL(None).mallopt(setting, value)
+        library = ctypes.CDLL(None)
+        for setting, value in {_MAX_FAST_BIN: 0, _TRIM_THRESHOLD: 2**30, _MMAP_THRESHOLD: 2**25}.items():
+            library.mallopt(setting, value)
+        library.malloc_trim(0)  # the heaps of the threads that loaded the model are never used again

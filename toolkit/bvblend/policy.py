@@ -17,7 +17,6 @@ from transformers.utils import cached_file
 from bvblend import storage
 from bvblend.config import ModelSettings
 from bvblend.errors import UserError
-from bvblend.heap import tune_heap
 from bvblend.hub import absolute, loading
 from bvblend.terminal import say
 
@@ -61,8 +60,6 @@ def choose_device(settings: ModelSettings) -> tuple[torch.device, torch.dtype]:
 
 def load_model(files: ModelFiles, settings: ModelSettings, dtype: torch.dtype, trainable: bool = False) -> Any:
     """The model on the CPU, with its adapter if it has one. It is in evaluation mode for good: no dropout, ever."""
-    if choose_device(settings)[0].type == "cpu":
-        tune_heap()  # before the loader's threads make heaps of their own
     with loading("model", files.base):
         model, report = AutoModelForCausalLM.from_pretrained(
             files.base,

@@ -4,6 +4,7 @@ PyTorch sends fp32 products on a CPU to MKL. oneDNN, which it also ships, is abo
 and faster on all x86 ones for the few rows of a decoding step once the weights are packed in its own layout.
 """
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+# oneDNN and torch each keep the compiled kernels of 1,024 shapes, at half a megabyte apiece. Our row counts never
+# repeat for long, and a kernel compiles in under a millisecond. Both read their variable at the first product.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "32")
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _MIN_WEIGHTS = 4096  # below this, the call costs more than the product

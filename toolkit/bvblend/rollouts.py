@@ -8,6 +8,7 @@ import numpy as np
 
 from bvblend.config import ModelSettings
 from bvblend.engine import Budget, Engine, choose_engine
+from bvblend.heap import tune_heap
 from bvblend.policy import choose_device
 from bvblend.records import Completion, Floats, Problem, Reply, Tokens
 from bvblend.terminal import say
@@ -72,7 +73,10 @@ def start_engine(model: Any, settings: ModelSettings, longest: int) -> Engine:
     budget = Budget.choose(model, dtype, longest)
     given = {name: value for name in vars(budget) if (value := getattr(settings, name, None)) is not None}
     say(f"Model: {settings.model}, on {device.type} in {str(dtype).removeprefix('torch.')}.")
-    return choose_engine(model, dtype, replace(budget, **given), longest, settings.engine)
+    engine = choose_engine(model, dtype, replace(budget, **given), longest, settings.engine)
+    if device.type == "cpu":
+        tune_heap()
+    return engine
 
 
 def finite(value: float) -> float | None:

@@ -6,6 +6,7 @@ A segment attends to its ancestors and, causally, to itself. Attention tensors a
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import takewhile
 
 import torch
@@ -78,9 +79,11 @@ def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float | None, windo
     """Attention for queries that belong to the last of the keys, in blocks, in memory linear in the tokens."""
     queries, keys = q.size(2), k.size(2)
     window = min(window or keys, keys)
-    if window == keys and (q.is_cuda or queries == keys):
-        bias = causal_lower_right(queries, keys)
-        return [scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=q.size(1) != k.size(1))]
+    attention = partial(scaled_dot_product_attention, scale=scale, enable_gqa=q.size(1) != k.size(1))
+    if window == keys == queries:
+        return [attention(q, k, v, is_causal=True)]
+    if window == keys and q.is_cuda:  # on a CPU, this mask would be made in full
+        return [attention(q, k, v, causal_lower_right(queries, keys))]
 
     outputs, end = [], keys - queries
     for block in q.split(_QUERY_BLOCK, dim=2):
@@ -91,8 +94,5 @@ def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float | None, windo
         line[max(0, end - start - window) : end - start] = 0
         mask = line.as_strided((1, 1, size, end - start), (0, 0, 1, 1))
         seen_keys, seen_values = (x if (start, end) == (0, keys) else x[:, :, start:end] for x in (k, v))
-        output = scaled_dot_product_attention(
-            block.flip(2), seen_keys, seen_values, mask, scale=scale, enable_gqa=q.size(1) != k.size(1)
-        )
-        outputs.append(output.flip(2))
+        outputs.append(attention(block.flip(2), seen_keys, seen_values, mask).flip(2))
     return outputs
