@@ -10,7 +10,8 @@ from statistics import geometric_mean, mean
 
 from workloads import MODEL, measure
 
-TRL_ROWS = {"short": 1, "long": 2, "few-shot": 1}  # the fastest that --search found
+WORKLOADS = ["short", "long", "few-shot"]
+TRL_ROWS = [1, 2]  # the two fastest that --search found; they are close, so each run times both
 SEARCHED = [
     *(["--rows", rows] for rows in (1, 2, 4, 8)),
     ["--rows", 8, "--checkpointing"],
@@ -33,11 +34,11 @@ def describe(result: dict) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("gsm8k", type=Path)
-    parser.add_argument("--workloads", nargs="+", choices=TRL_ROWS, default=list(TRL_ROWS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--trl-rows", type=int, help="rows in TRL's micro-batch")
+    parser.add_argument("--trl-rows", type=int, nargs="+", default=TRL_ROWS, help="rows in TRL's micro-batch")
     parser.add_argument("--search", action="store_true")
     args = parser.parse_args()
 
@@ -50,8 +51,10 @@ def main() -> None:
             continue
         work += ["--steps", args.steps, "--precision", args.precision]
         ours = measure("step_bvblend.py", *work)
-        theirs = measure("step_trl.py", *work, "--rows", args.trl_rows or TRL_ROWS[name])
-        print(f"{name}\n  bvblend {describe(ours)}\n  TRL     {describe(theirs)}")
+        print(f"{name}\n  bvblend       {describe(ours)}")
+        tried = {rows: measure("step_trl.py", *work, "--rows", rows) for rows in args.trl_rows}
+        print(*(f"  TRL, {rows:2} rows  {describe(result)}" for rows, result in tried.items()), sep="\n")
+        theirs = min((result for result in tried.values() if "failed" not in result), key=timed)
         ratios.append(timed(theirs) / timed(ours))
         floor = timed(ours, "flops") / ours["flops_per_second"]
         print(

@@ -1,5 +1,7 @@
 """Both paths against transformers' own forward pass, one row at a time."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -134,3 +136,16 @@ def test_an_encoding_that_changes_with_length_takes_the_plain_path_only_past_tha
     model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
     assert choose_engine(model, torch.float32, ROOMY, longest=64).name == "shared-prompt"
     assert choose_engine(model, torch.float32, ROOMY, longest=65).name == "plain"
+
+
+def test_remaking_halves_what_the_training_pass_keeps(monkeypatch):
+    def kept_bytes():
+        with torch.profiler.profile(profile_memory=True) as profile, engine._training():
+            graph = next(engine._passes(unequal_rows()[:3]))
+        assert graph.requires_grad
+        return sum(event.self_cpu_memory_usage for event in profile.events())
+
+    engine = SharedEngine(tiny_model(lora=True, intermediate_size=256), torch.float32, ROOMY)
+    lean = kept_bytes()
+    monkeypatch.setattr("bvblend.engine.shared.remaking", nullcontext)
+    assert 0 < lean < 0.65 * kept_bytes()

@@ -14,7 +14,9 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from bvblend.engine.remaking import remade
 from bvblend.products import linear_forwards, packed_linear
 
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -29,6 +31,26 @@ class Adapter(NamedTuple):
 
 
 def training_forwards(model: nn.Module) -> Forwards:
+    forwards = _product_forwards(model)
+    for module in model.modules():
+        if _code(module.forward) == _code(LlamaRMSNorm.forward):
+            forwards[module] = partial(remade, module.forward)
+        elif _code(module.forward) == _code(LlamaMLP.forward):
+            forwards[module] = partial(_gated, module)
+    return forwards
+
+
+def _code(method: Any) -> tuple[bytes, tuple[str, ...]] | None:
+    """transformers gives each architecture its own copy of Llama's modules, so they are known by their code."""
+    code = getattr(method, "__code__", None)
+    return code and (code.co_code, code.co_names)
+
+
+def _gated(mlp: Any, x: Tensor) -> Tensor:
+    return mlp.down_proj(remade(torch.mul, remade(mlp.act_fn, mlp.gate_proj(x)), mlp.up_proj(x)))
+
+
+def _product_forwards(model: nn.Module) -> Forwards:
     forwards = linear_forwards(model)
     for layer, (base, down, up, scale) in _plain_lora(model).items():
         forwards[layer] = partial(_adapted, forwards[base], down, up, scale)
@@ -38,7 +60,7 @@ def training_forwards(model: nn.Module) -> Forwards:
 @contextmanager
 def sampling_forwards(model: nn.Module, dtype: torch.dtype) -> Iterator[Forwards]:
     """Forwards on weights laid out for decoding. They are made anew for each batch, so they cannot lag the policy."""
-    forwards, adapters = training_forwards(model), _plain_lora(model)
+    forwards, adapters = _product_forwards(model), _plain_lora(model)
     # A frozen weight can move only if nothing else reads it, as a tied embedding or DoRA does.
     readers: Counter[Tensor] = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
 

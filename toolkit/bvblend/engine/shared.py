@@ -19,6 +19,7 @@ from bvblend.engine.cache import SharedCache
 from bvblend.engine.drawing import Tape
 from bvblend.engine.layers import Forwards, sampling_forwards, training_forwards
 from bvblend.engine.packing import Packing, shared_opening
+from bvblend.engine.remaking import remaking
 from bvblend.products import swapped
 from bvblend.records import Tokens
 
@@ -132,7 +133,7 @@ class SharedEngine(Engine):
 
     def _run(self, packing: Packing) -> Tensor:
         tokens, positions = torch.tensor([[packing.tokens], [packing.positions]], device=self.device)
-        with self._autocast():
+        with self._autocast(), remaking():
             return self._body(tokens, positions, packing)[0]
 
     def _body(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:

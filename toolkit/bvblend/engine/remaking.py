@@ -1,0 +1,37 @@
+"""Activations that the backward pass makes again instead of keeping: copies, norms and elementwise products.
+
+They are half of what a layer would keep, and remaking them takes no matrix product.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+Maker = Callable[[], Tensor]
+
+
+def remade(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`. Inside `remaking`, the graph keeps the way to the result in place of the result."""
+    output = function(*inputs)
+    if output.requires_grad and output._base is None:
+        makers, dtype = [_maker(x) for x in inputs], output.dtype
+        vars(output)["maker"] = lambda: function(*(make() for make in makers)).to(dtype)
+    return output
+
+
+def remaking() -> saved_tensors_hooks:
+    return saved_tensors_hooks(_maker, torch.no_grad()(lambda make: make()))
+
+
+def _maker(tensor: Tensor) -> Maker:
+    make = vars(tensor if tensor._base is None else tensor._base).get("maker")
+    if make is None:
+        return tensor.detach().detach  # the first leaves the graph, so that the graph does not hold itself
+    return partial(_view, make, tensor.size(), tensor.stride(), tensor.storage_offset())
+
+
+def _view(make: Maker, size: torch.Size, stride: tuple[int, ...], offset: int) -> Tensor:
+    return make().as_strided(size, stride, offset)
