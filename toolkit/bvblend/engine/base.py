@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from bvblend.engine.budget import Budget
-from bvblend.engine.drawing import Tape, tempered
+from bvblend.engine.drawing import Tape
+from bvblend.engine.head import token_logprobs
 from bvblend.errors import UserError
 from bvblend.products import swapped
 from bvblend.records import Completion, Sampling, Tokens
@@ -82,11 +83,9 @@ class Engine(ABC):
                 for chunk in chunks:
                     span = slice(span.stop, span.stop + len(chunk))
                     with self._autocast():
-                        distribution = tempered(self._head(chunk), temperature).log_softmax(-1)
-                    logprobs = distribution.gather(1, targets[span, None])[:, 0]
+                        logprobs, entropy = token_logprobs(self._head(chunk), targets[span], temperature, with_entropy)
                     result[span] = logprobs.detach()
                     if loss:
-                        entropy = -(distribution.exp() * distribution).sum(-1) if with_entropy else None
                         loss(span, logprobs, entropy).backward()
                 if loss:
                     states.backward(torch.cat([chunk.grad for chunk in chunks]))

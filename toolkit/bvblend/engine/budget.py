@@ -9,7 +9,7 @@ import torch
 # A completion's own copy of one prompt token's keys and values, as a share of a token's activations.
 PROMPT_COPY_COST = 1 / 16
 _CPU_CACHE_BYTES = 4e9
-_WANTED_TOKENS = {"cpu": 300, "cuda": 16384}  # more are little faster
+_WANTED_TOKENS = {"cpu": 280, "cuda": 16384}  # more are little faster
 
 
 @dataclass(frozen=True)
