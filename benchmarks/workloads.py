@@ -60,10 +60,12 @@ def one_cluster(prompts: list[str], folder: Path) -> Path:
     import numpy as np
 
     from bvblend import Codebook
-    from bvblend.encoder import Encoder
+    from bvblend.encoder import Embeddings, Encoder
+    from bvblend.storage import fingerprint
 
-    zeros = np.zeros(len(prompts), dtype=np.int64)
-    Codebook(np.zeros((1, 1)), [x.strip() for x in prompts], zeros, zeros * 0.0, Encoder("none"), {}, {}).save(folder)
+    texts = [prompt.strip() for prompt in prompts]
+    embeddings = Embeddings(np.zeros((len(texts), 1), dtype=np.float32), Encoder("none"), fingerprint(texts))
+    Codebook.build(texts, embeddings=embeddings, clusters=1).save(folder)
     return folder
 
 

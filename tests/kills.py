@@ -6,14 +6,17 @@ The tests make a few kills. For more, run `python tests/kills.py 50`.
 import multiprocessing
 import os
 import random
+import socket
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import tomli_w
+import torch
 
-from bvblend import TrainConfig, storage, train
+from bvblend import TrainConfig, UserError, storage, train
+from bvblend.terminal import say
 from bvblend_cli.app import main
 from tiny import hash_reward, read_rows, save_parts
 
@@ -27,10 +30,11 @@ processes.set_forkserver_preload(["bvblend.training", "transformers.models.llama
 def contents(run):
     """All of a run that must not depend on where it was stopped."""
     run = Path(run)
-    metrics = [{k: x for k, x in line.items() if "seconds" not in k} for line in read_rows(run / "metrics.jsonl")]
+    timed = [read_rows(run / name) for name in ("metrics.jsonl", "evaluations.jsonl")]
+    lines = [[{key: x for key, x in line.items() if "seconds" not in key} for line in log] for log in timed]
     newest = sorted(run.glob("checkpoints/step-*"))[-1]
-    files = [*run.glob("model/*.safetensors"), run / "completions.jsonl", run / "evaluations.jsonl"]
-    return metrics, newest.name, [storage.checksum(file) for file in [*files, newest / "tensors.safetensors"]]
+    files = [*run.glob("model/*.safetensors"), run / "completions.jsonl", run / "clusters.jsonl"]
+    return lines, newest.name, [storage.checksum(file) for file in [*files, newest / "tensors.safetensors"]]
 
 
 def _train_quietly(config):
@@ -43,6 +47,18 @@ def train_as_a_command(config):
     file.write_text(tomli_w.dumps(config.stored()))
     sys.argv = ["bvblend", "train", "--config", str(file)]
     main()
+
+
+def train_as_a_rank(config, rank, size, port):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # the loopback
+    os.dup2(os.open(f"{config.out}.{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    torch.set_num_threads(1)
+    try:
+        train(config)
+    except UserError as error:
+        say(str(error))
+        sys.exit(2)
 
 
 def start(config, target=_train_quietly):

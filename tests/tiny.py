@@ -103,12 +103,18 @@ def save_tiny(folder, model=None, **tokenizer):
     return str(folder)
 
 
+def planted(vectors, prompts=None, **settings):
+    """A codebook of these vectors, whose encoder does not exist."""
+    prompts = prompts or [f"prompt {number}" for number in range(len(vectors))]
+    embeddings = Embeddings(np.array(vectors, dtype=np.float32), Encoder("never/loaded"), fingerprint(prompts))
+    return Codebook.build(prompts, embeddings=embeddings, **settings)
+
+
 def save_parts(folder):
     """A tiny model, twelve problems and their codebook, as settings. None of it needs the network."""
     rows = [{"question": f"what is {a} + {b}?" + " now" * b, "answer": a + b} for a in range(4) for b in range(3)]
     questions, vectors = [row["question"] for row in rows], np.random.default_rng(0).random((12, 8), dtype=np.float32)
-    embeddings = Embeddings(vectors, Encoder("never/loaded"), fingerprint(questions))
-    Codebook.build(questions, embeddings=embeddings, clusters=3).save(folder / "codebook")
+    planted(vectors, questions, clusters=3).save(folder / "codebook")
     data = write_rows(folder / "problems.jsonl", rows)
     return {"model": save_tiny(folder / "model"), "data": data, "codebook": str(folder / "codebook")}
 
@@ -128,6 +134,17 @@ def take_gradients(model):
 
 def hash_reward(completions):
     return [zlib.crc32(completion.encode()) / 2**32 for completion in completions]
+
+
+def reward_of_first_prompts(prompts, completions):
+    return [
+        x * (prompt in ("what is 0 + 0?", "what is 0 + 1? now"))
+        for prompt, x in zip(prompts, hash_reward(completions), strict=True)
+    ]
+
+
+def failing_reward(prompts, completions):
+    return [x / (prompt != "what is 2 + 1? now") for prompt, x in zip(prompts, hash_reward(completions), strict=True)]
 
 
 def write_rows(path, rows):

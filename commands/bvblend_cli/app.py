@@ -8,11 +8,19 @@ from typing import Annotated
 
 import typer
 
-from bvblend.config import CodebookConfig, EmbedConfig, EvaluateConfig, ScoreConfig, TrainConfig
+from bvblend.config import (
+    CodebookConfig,
+    CompareConfig,
+    EmbedConfig,
+    EvaluateConfig,
+    InspectConfig,
+    ScoreConfig,
+    TrainConfig,
+)
 from bvblend.errors import UserError
 from bvblend.terminal import say
 from bvblend_cli.flags import AsJson, with_settings
-from bvblend_cli.printing import clusters_text, evaluation_text, show
+from bvblend_cli.printing import audit_text, clusters_text, evaluation_text, show, table_text
 
 app = typer.Typer(
     help="Reinforcement learning of language models on checkable rewards, with BV-Blend.",
@@ -46,17 +54,13 @@ def build_codebook(config: CodebookConfig, as_json: bool) -> None:
 
 
 @app.command("inspect-clusters")
-def inspect_clusters(
-    codebook: Annotated[Path, typer.Argument(help="A codebook's folder, or a run.")],
-    examples: Annotated[int, typer.Option(min=0, help="Prompts to show of each cluster.")] = 3,
-    as_json: AsJson = False,
-) -> None:
-    """Show each cluster's size and its most central prompts."""
-    from bvblend.audit import describe_clusters
-    from bvblend.codebook import Codebook
+@with_settings(InspectConfig, positional=("codebook",))
+def inspect_clusters(config: InspectConfig, as_json: bool) -> None:
+    """Audit a codebook: what its clusters hold, and whether they predict reward."""
+    from bvblend import audit
 
-    clusters = describe_clusters(Codebook.load(codebook), examples)
-    show(as_json, {"clusters": [asdict(cluster) for cluster in clusters]}, clusters_text(clusters))
+    result = audit.inspect_clusters(config)
+    show(as_json, result.as_dict(), audit_text(result))
 
 
 @app.command("train")
@@ -68,7 +72,10 @@ def train(config: TrainConfig, as_json: bool) -> None:
     result = training.train(config)
     fields = {"run": str(result.run), "model": str(result.model), "steps": len(result.metrics)}
     fields |= {"metrics": result.metrics[-1], "evaluations": result.evaluations}
-    show(as_json, fields, f"Trained {len(result.metrics)} steps. The model is in {result.model}.")
+    text = (
+        f"Trained {len(result.metrics)} steps. The model is in {result.model}; see also {result.run / 'report.html'}."
+    )
+    show(as_json, fields, text)
 
 
 @app.command("evaluate")
@@ -94,6 +101,31 @@ def score(config: ScoreConfig, as_json: bool) -> None:
     show(as_json, {"rewards": rewards, "mean": mean}, text)
 
 
+@app.command("report")
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Runs to draw together.")],
+    html: Annotated[Path, typer.Option(help="The page to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write one page about some runs, which opens offline."""
+    from bvblend.report.runs import report
+
+    report(runs, html)
+    show(as_json, {"html": str(html)}, f"Wrote {html}.")
+
+
+@app.command("compare")
+@with_settings(CompareConfig)
+def compare(config: CompareConfig, as_json: bool) -> None:
+    """Train several estimators over seeds on an equal budget, and say whether they differ."""
+    from bvblend import comparison
+
+    result = comparison.compare(config)
+    show(
+        as_json, asdict(result), f"{table_text(result.table())}\nThe curves are in {Path(config.out) / 'report.html'}."
+    )
+
+
 @app.command("export")
 def export(
     run: Annotated[str, typer.Argument(help="A run's folder.")],
@@ -115,17 +147,18 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Watch a small real model learn arithmetic, in a few minutes on a CPU."""
-    from bvblend import audit, offline, training
+    from bvblend import offline, training
+    from bvblend.audit.clusters import describe
     from bvblend.demo import demo_configs
 
     codebook_config, train_config = demo_configs(out, seed)
-    say(clusters_text(audit.describe_clusters(offline.build_codebook(codebook_config), examples=2)))
+    say(clusters_text(describe(offline.build_codebook(codebook_config), examples=2)[1]))
     result = training.train(train_config)
     before, after = result.evaluations[0]["accuracy"], result.evaluations[-1]["accuracy"]
     show(
         as_json,
         {"accuracy_before": before, "accuracy_after": after, "run": str(result.run)},
-        f"Held-out accuracy went from {before:.2f} to {after:.2f}. The run is in {result.run}.\n"
+        f"Held-out accuracy went from {before:.2f} to {after:.2f}. Open {result.run / 'report.html'} to see how.\n"
         "Much of the gain is learning to answer briefly: a reply that is cut off at the token limit is wrong.",
     )
 

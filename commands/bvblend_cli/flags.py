@@ -27,9 +27,8 @@ def with_settings(kind: type[Settings], positional: Sequence[str] = ("data",)) -
         # The settings particular to the command come first, then those it shares, each under its class's title.
         panels: dict[str, str] = {}
         for owner in (owner for owner in kind.__mro__ if issubclass(owner, Settings)):
-            panels |= {
-                name: owner.__doc__ or "" for name in inspect.get_annotations(owner) if name in kind.model_fields
-            }
+            own = kind.model_fields.keys() - panels.keys()
+            panels |= {name: owner.__doc__ or "" for name in inspect.get_annotations(owner) if name in own}
         annotations = {
             name: _annotation(kind.model_fields[name], panels[name], name in positional)
             for name in dict.fromkeys([*positional, *panels])

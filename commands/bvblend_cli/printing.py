@@ -3,25 +3,70 @@
 import json
 from typing import TYPE_CHECKING, Any
 
+from bvblend import terminal
 from bvblend.errors import brief
-from bvblend.terminal import printable
 
 if TYPE_CHECKING:
-    from bvblend.audit import Cluster
+    from bvblend.audit.clusters import Cluster
+    from bvblend.audit.findings import Audit
     from bvblend.evaluation import Evaluation
 
 
 def show(as_json: bool, fields: dict[str, Any], text: str) -> None:
-    print(json.dumps(fields) if as_json else printable(text))
+    if not terminal.muted:
+        print(json.dumps(fields) if as_json else terminal.printable(text))
 
 
-def clusters_text(clusters: "list[Cluster]") -> str:
-    total = sum(cluster.size for cluster in clusters)
+def table_text(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def clusters_text(clusters: "list[Cluster]", outliers: int = 0) -> str:
     lines = []
     for cluster in clusters:
-        lines.append(f"Cluster {cluster.id}: {cluster.size:,} prompts ({cluster.size / total:.0%})")
+        lines.append(f"Cluster {cluster.id}: {cluster.size:,} prompts")
         lines += [f"  {brief(example, 116)}" for example in cluster.examples]
+        lines += [f"  outlying: {brief(example, 106)}" for example in cluster.outliers[:outliers]]
     return "\n".join(lines)
+
+
+def audit_text(audit: "Audit") -> str:
+    summary, data, prediction = audit.summary, audit.data, audit.prediction
+    lines = [clusters_text(audit.clusters, outliers=1), "", _cluster_table(audit), ""]
+    lines += [f"Not embedded: {brief(text, 100)}" for text in summary.wrappings[:10]]
+    lines.append(
+        f"{summary.prompts:,} prompts, {summary.duplicates:,} of them duplicates and {summary.overlong:,} past the "
+        f"encoder's window. Balance {summary.balance:.2f}, stability across seeds {summary.stability:.2f} (1 is best)."
+    )
+    if data:
+        lines.append(
+            f"Of the data's {data.prompts:,} prompts, {data.far:,} ({data.far / data.prompts:.0%}) lie far from every "
+            "centroid. Prompts like the corpus give about 5%."
+        )
+    if prediction and prediction.explained is not None:
+        lines.append(
+            f"Held-out share of the variance explained, over {prediction.rewarded_prompts:,} prompts: "
+            f"{prediction.explained:.3f}. With shuffled clusters: {prediction.explained_shuffled:.3f}."
+        )
+    hint = "To see whether the clusters predict reward, give --run, or --data with --difficulty-column."
+    return "\n".join([*lines, prediction.verdict if prediction else hint])
+
+
+def _cluster_table(audit: "Audit") -> str:
+    """The history is as the last visit left it."""
+    rows = []
+    for cluster in audit.clusters:
+        row = {"cluster": str(cluster.id), "prompts": f"{cluster.size:,}"}
+        row |= {"of the data": f"{audit.data.sizes[cluster.id]:,}"} if audit.data else {}
+        row |= {"reward": f"{audit.rewards[cluster.id]:.2f}"} if cluster.id in audit.rewards else {}
+        history = audit.history.get(cluster.id, {})
+        row |= {name: f"{history[name][-1]:.3g}" for name in ("mean", "variance", "count", "weight") if name in history}
+        row |= {"length": f"{cluster.median_length:,}", "spread": f"{cluster.spread:.2f}"}
+        row |= {"nearest": str(cluster.neighbour)} if cluster.neighbour is not None else {}
+        rows.append(row | {"words": brief(", ".join(cluster.words), 60)})
+    header = [*max(rows, key=len).keys()]
+    return table_text([header, *([row.get(name, "") for name in header] for row in rows)])
 
 
 def evaluation_text(evaluation: "Evaluation") -> str:
@@ -37,5 +82,4 @@ def evaluation_text(evaluation: "Evaluation") -> str:
             *(f"{part.pass_at[k]:.3f}" for k in ks),
         ]
         rows.append([name, f"{part.problems:,}", *figures, f"{part.reward_mean:.3f}", f"{part.truncated_share:.0%}"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table_text(rows)

@@ -61,6 +61,10 @@ def test_the_main_job_prints_one_json_object_at_each_stage(bvblend, parts, tmp_p
     assert result("evaluate", "run", data, "--limit", 3, "--samples", 2)["problems"] == 3
     assert "pass@2" in bvblend("evaluate", "run", data, "--limit", 3, "--samples", 2)[1]
     assert len(result("score", "run/completions.jsonl")["rewards"]) == 32
+    assert result("report", "run", "--html", "run.html") == {"html": "run.html"}
+    audit = result("inspect-clusters", "a", "--data", data, "--run", "run", "--html", "a.html")
+    assert (audit["data"]["prompts"], audit["rewarded_prompts"], audit["explained"]) == (12, 4, None)
+    assert "too few to judge by" in bvblend("inspect-clusters", "a", "--data", data, "--run", "run")[1]
     assert result("export", "run", "--out", "merged") == {"model": "merged"}
     assert result("train", "--config", "run/config.toml", "--steps", 3)["steps"] == 3
 
@@ -111,6 +115,16 @@ def test_score_gives_a_reward_for_each_row_in_order(bvblend, tmp_path):
         ("embed {data} --out {data}", "already exists"),
         ("embed --out e", "No data"),
         ("evaluate {model} {data} --save-completions {data}", "already exists"),
+        ("inspect-clusters {codebook} --difficulty-column answer", "Give --data too"),
+        ("inspect-clusters {codebook} --data {data} --difficulty-column question", "row 1, column 'question'"),
+        ("inspect-clusters {codebook} --html {data}", "already exists"),
+        ("report {codebook} --html page.html", "is not a run"),
+        ("train {data} --model {model} --out run --estimator rloo --group-size 1", "groups of one"),
+        ("train {data} --model {model} --out run --log-to paper", "'tensorboard' or 'wandb'"),
+        ("compare {data} --model {model} --out c --estimators grpo,grpo", "two or more different"),
+        ("compare {data} --model {model} --out c --estimators grpo,bvblend:steps=9", "steps must be the same"),
+        ("compare {data} --model {model} --out c --estimators grpo,bvblend:ema=1", "Did you mean 'ema_rate'"),
+        ("compare {data} --model {model} --out {model}", "already exists"),
         ("score {data}", "no column of completions"),
     ],
 )

@@ -23,7 +23,6 @@ def test_flags_override_the_file_which_overrides_the_defaults(tmp_path):
         ({"clusters": 10**6}, "65536"),
         ({"chat_template_args": "enable_thinking"}, "chat_template_args cannot be"),
         ({"minibatches": 17}, "cannot fill 17"),
-        ({"estimator": "grpo", "group_size": 1}, "groups of one"),
         ({"reward": ["math"], "reward_weights": [1, 2]}, "2 reward_weights for 1"),
     ],
 )

@@ -30,4 +30,14 @@ def test_the_kl_estimate_is_never_negative_and_averages_to_the_kl(seed):
 def test_masked_rows_and_empty_groups_leave_the_denominators():  # pitfall 12
     lengths = np.array([[2, 4, 8], [1, 1, 5], [3, 3, 3]])
     counted = np.array([[True, True, False], [True, True, True], [False, False, False]])
-    np.testing.assert_allclose(token_weights(lengths, counted), [[1 / 8, 1 / 16, 0], [1 / 6, 1 / 6, 1 / 30], [0, 0, 0]])
+    np.testing.assert_allclose(
+        token_weights(lengths, counted, "completion", 10), [[1 / 8, 1 / 16, 0], [1 / 6, 1 / 6, 1 / 30], [0, 0, 0]]
+    )
+    np.testing.assert_allclose(token_weights(lengths, counted, "token", 10), counted / 13)
+    np.testing.assert_allclose(token_weights(lengths, counted, "limit", 10), counted / 50)
+
+
+def test_the_upper_clip_can_be_wider():
+    ratios = torch.tensor([1.25, 1.3, 0.75])
+    losses, _ = clipped_loss(ratios.log(), torch.zeros(3), torch.tensor([1, 1, -1]), eps=0.2, upper_eps=0.28)
+    assert losses.tolist() == pytest.approx([-1.25, -1.28, 0.8])

@@ -9,40 +9,61 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from bvblend import storage
+from bvblend import clustering, storage
 from bvblend.config import ClusterSettings
 from bvblend.encoder import Embeddings, Encoder
 from bvblend.errors import UserError
 from bvblend.records import Floats, Integers
-from bvblend.terminal import say
+from bvblend.terminal import say, warn
+from bvblend.wrappings import Wrappings
 
-_ITERATIONS = 25
-_RESTARTS = 3
-_POINTS_PER_CENTROID = 2048  # k-means is fitted on a sample of a corpus that has more
-_PROMPTS_PER_AUTO_CLUSTER = 8
-_DISTANCES_AT_ONCE = 2**22
+_SURVEYED_PROMPTS = 8192  # for the length's scale and the choice of K
+_LENGTH_WEIGHT = 0.75  # the length coordinate's standard deviation, over the embeddings' whole spread
+_LEAST_DEVIATION = 0.3  # of the log length; where prompts are nearly of one size, what differs is not difficulty
+_MAPPED_PROMPTS = 1500
+_FAR_QUANTILE = 0.95
+_MISFIT_SHARE = 0.3
+_ARRAYS = ("centroids", "assignments", "distances", "mapped", "mapped_points")
 _FILES = ("arrays.safetensors", "prompts.jsonl")
 
 
 @dataclass(frozen=True, eq=False)
 class Codebook:
+    """A prompt's point is the embedding of its task, which is the prompt less its wrappings, and then its log length."""
+
     centroids: Floats  # [clusters, dimensions]
     prompts: Sequence[str]  # the corpus
     assignments: Integers  # [prompts]
     distances: Floats  # [prompts], squared, to the prompt's centroid
+    mapped: Integers  # a random sample of the prompts, for the audit's map
+    mapped_points: Floats  # [mapped, dimensions]
     encoder: Encoder
-    corpus: dict[str, Any]  # names, size and hash
+    wrappings: Wrappings
+    length_scale: float  # 0 in a plain codebook, which has no such coordinate
+    corpus: dict[str, Any]  # names, size, hash, and how many prompts exceed the encoder's window
     kmeans: dict[str, Any]  # all that repeats the fit
 
     @property
     def num_clusters(self) -> int:
         return len(self.centroids)
 
+    @property
+    def fingerprint(self) -> str:
+        return storage.fingerprint(self.centroids.tolist())
+
     @classmethod
     def build(
-        cls, prompts: Sequence[str], *, names: Sequence[str] = (), embeddings: Embeddings | None = None, **settings: Any
+        cls,
+        prompts: Sequence[str],
+        *,
+        sources: Sequence[str] | None = None,
+        embeddings: Embeddings | None = None,
+        **settings: Any,
     ) -> "Codebook":
-        """Fit a codebook to the texts of a corpus. The settings are those of `ClusterSettings`."""
+        """Fit a codebook to the texts of a corpus. The settings are those of `ClusterSettings`.
+
+        `sources` names each prompt's source, if they come from several with wrappings of their own.
+        """
         chosen = ClusterSettings(**settings)
         _require_texts(prompts)
         if not prompts:
@@ -51,39 +72,77 @@ class Codebook:
             raise UserError(
                 "The embeddings are of other prompts. Give `embed` and `build-codebook` the same data and flags."
             )
-        embeddings = embeddings or Embeddings.of(prompts, chosen.encoder)
+        embeddings = embeddings or Embeddings.of(prompts, sources, chosen)
+        vectors, encoder, wrappings = embeddings.vectors, embeddings.encoder, embeddings.wrappings
+        tasks = [wrappings.task(prompt) for prompt in prompts]
 
-        distinct = np.array(list({prompt: index for index, prompt in enumerate(prompts)}.values()))
-        auto = max(1, min(chosen.prompts_per_step, len(distinct) // _PROMPTS_PER_AUTO_CLUSTER))
-        wanted = auto if chosen.clusters == "auto" else chosen.clusters
-        centroids, kmeans = _fit(embeddings.vectors, distinct, min(wanted, len(distinct)), chosen.seed)
-        assignments, distances = nearest(embeddings.vectors, centroids)
+        distinct = list({task: index for index, task in enumerate(tasks)}.values())
+        order = np.random.default_rng(chosen.seed).permutation(distinct)
+        survey = order[:_SURVEYED_PROMPTS]
+        spread = np.sqrt(vectors[survey].var(0, dtype=np.float64).sum())
+        deviation = max(_LEAST_DEVIATION, _lengths(tasks, 1.0)[survey].std())
+        scale = 0.0 if encoder.plain else float(_LENGTH_WEIGHT * spread / deviation)
+        lengths = _lengths(tasks, scale)
+
+        def points(count: int) -> Floats:
+            return np.hstack([vectors[order[:count]], lengths[order[:count]]])
+
+        wanted = chosen.clusters
+        if wanted == "auto":
+            wanted = clustering.choose_k(points(_SURVEYED_PROMPTS), chosen.prompts_per_step, chosen.seed)
+        fitted = points(wanted * clustering.POINTS_PER_CENTROID)
+        centroids, kmeans = clustering.fit(fitted, min(wanted, len(order)), chosen.seed)
+        assignments, distances = clustering.nearest(vectors, centroids, lengths)
         used, assignments = np.unique(assignments, return_inverse=True)  # empty clusters are dropped
         if len(used) < wanted:
-            say(f"The {len(distinct):,} distinct prompts fill {len(used)} clusters and not {wanted}.")
-        corpus = {"names": list(names), "size": len(prompts), "hash": embeddings.corpus_hash}
-        kmeans["requested_clusters"] = wanted
-        return cls(centroids[used], list(prompts), assignments, distances, embeddings.encoder, corpus, kmeans)
+            say(f"The {len(order):,} distinct prompts fill {len(used)} clusters and not {wanted}.")
+
+        corpus = {"names": list(dict.fromkeys(sources or ())), "size": len(prompts), "hash": embeddings.corpus_hash}
+        corpus["overlong"] = embeddings.overlong
+        kmeans |= {"requested_clusters": chosen.clusters, "prompts_per_step": chosen.prompts_per_step}
+        mapped = order[:_MAPPED_PROMPTS].copy(), points(_MAPPED_PROMPTS).astype(np.float16)
+        return cls(
+            centroids[used], list(prompts), assignments, distances, *mapped, encoder, wrappings, scale, corpus, kmeans
+        )
 
     def assign(self, prompts: Sequence[str]) -> Integers:
-        """Each prompt's cluster. The encoder is loaded only if some prompt is not in the corpus."""
+        """Each prompt's cluster. The encoder is loaded only if some task is not in the corpus."""
+        return self.locate(prompts)[0]
+
+    def locate(self, prompts: Sequence[str]) -> tuple[Integers, np.ndarray]:
+        """Each prompt's cluster, and whether it is far: farther from every centroid than 95% of the corpus is."""
         _require_texts(prompts)
-        asked = set(prompts)
-        known = {text: cluster for text, cluster in zip(self.prompts, self.assignments, strict=True) if text in asked}
-        if new := [text for text in dict.fromkeys(prompts) if text not in known]:
-            known.update(zip(new, nearest(self.encoder.embed(new), self.centroids)[0], strict=True))
-        return np.array([known[text] for text in prompts], dtype=np.int64)
+        tasks = [self.wrappings.task(prompt) for prompt in prompts]
+        asked = set(tasks)
+        rows = {task: row for row, task in enumerate(map(self.wrappings.task, self.prompts)) if task in asked}
+        assignments, distances = self.assignments, self.distances
+        if new := [task for task in dict.fromkeys(tasks) if task not in rows]:
+            rows.update((task, row) for row, task in enumerate(new, len(assignments)))
+            found = clustering.nearest(self.encoder.embed(new)[0], self.centroids, _lengths(new, self.length_scale))
+            assignments, distances = np.append(assignments, found[0]), np.append(distances, found[1])
+        places = [rows[task] for task in tasks]
+        return assignments[places], distances[places] > np.quantile(self.distances, _FAR_QUANTILE)
+
+    def assign_for_training(self, prompts: Sequence[str]) -> Integers:
+        """`assign`, with a warning if the codebook does not fit the prompts."""
+        clusters, far = self.locate(prompts)
+        if len(far) >= 10 and far.mean() > _MISFIT_SHARE:
+            warn(
+                f"The codebook does not fit the training data: {far.mean():.0%} of the prompts lie far from every "
+                f"centroid, against {1 - _FAR_QUANTILE:.0%} of its own. Build one from these prompts."
+            )
+        return clusters
 
     def save(self, folder: str | Path) -> None:
         storage.require_vacant(Path(folder))
         with storage.staged(Path(folder)) as stage:
             stage.mkdir()
-            arrays = {"centroids": self.centroids, "assignments": self.assignments, "distances": self.distances}
-            save_file(arrays, stage / "arrays.safetensors")
+            save_file({name: getattr(self, name) for name in _ARRAYS}, stage / "arrays.safetensors")
             storage.write_json_lines(stage / "prompts.jsonl", self.prompts)
-            about = {"clusters": self.num_clusters, "encoder": asdict(self.encoder), "corpus": self.corpus}
+            parts = {"encoder": asdict(self.encoder), "wrappings": asdict(self.wrappings)}
+            about = {"clusters": self.num_clusters, **parts, "length_scale": self.length_scale, "corpus": self.corpus, "kmeans": self.kmeans}
             checksums = {name: storage.checksum(stage / name) for name in _FILES}
-            storage.write_manifest(stage / "codebook.json", about | {"kmeans": self.kmeans, "checksums": checksums})
+            storage.write_manifest(stage / "codebook.json", about | {"checksums": checksums})
 
     @classmethod
     def load(cls, folder: str | Path) -> "Codebook":
@@ -96,44 +155,22 @@ class Codebook:
         with storage.reading(folder, "Restore it from a copy, or build it again."):
             about = storage.parse_manifest((folder / "codebook.json").read_text(encoding="utf-8"), folder)
             storage.verify(folder, about["checksums"])
-            arrays = load_file(folder / "arrays.safetensors")
             with (folder / "prompts.jsonl").open(encoding="utf-8") as lines:
                 prompts = [json.loads(line) for line in lines]
-            encoder = Encoder(**about["encoder"])
-            return cls(**arrays, prompts=prompts, encoder=encoder, corpus=about["corpus"], kmeans=about["kmeans"])
+            return cls(
+                **load_file(folder / "arrays.safetensors"),
+                prompts=prompts,
+                encoder=Encoder(**about["encoder"]),
+                wrappings=Wrappings(**about["wrappings"]),
+                length_scale=about["length_scale"],
+                corpus=about["corpus"],
+                kmeans=about["kmeans"],
+            )
 
 
-def nearest(vectors: Floats, centroids: Floats) -> tuple[Integers, Floats]:
-    """Each vector's nearest centroid, and the squared Euclidean distance to it."""
-    assignments, distances = np.empty(len(vectors), dtype=np.int64), np.empty(len(vectors), dtype=np.float32)
-    exact = centroids.astype(np.float64)  # so that a near tie does not depend on which vectors come together
-    norms, rows = np.square(exact).sum(1), max(1, _DISTANCES_AT_ONCE // max(centroids.shape))
-    for start in range(0, len(vectors), rows):
-        part = slice(start, start + rows)
-        assignments[part] = (norms - 2 * (vectors[part] @ exact.T)).argmin(1)
-        distances[part] = np.square(vectors[part] - centroids[assignments[part]]).sum(1)
-    return assignments, distances
-
-
-def _fit(vectors: Floats, distinct: Integers, clusters: int, seed: int) -> tuple[Floats, dict[str, Any]]:
-    import faiss
-
-    sample = np.random.default_rng(seed).permutation(distinct)[: clusters * _POINTS_PER_CENTROID]
-    gpus = faiss.get_num_gpus()
-    kmeans = faiss.Kmeans(
-        vectors.shape[1],
-        clusters,
-        niter=_ITERATIONS,
-        nredo=_RESTARTS,
-        seed=seed,
-        gpu=gpus > 0,
-        min_points_per_centroid=1,
-        max_points_per_centroid=_POINTS_PER_CENTROID,
-    )
-    kmeans.train(vectors[sample])
-    implementation = f"faiss {faiss.__version__} on {'GPU' if gpus else 'CPU'}"
-    about = {"implementation": implementation, "seed": seed, "iterations": _ITERATIONS, "restarts": _RESTARTS}
-    return np.asarray(kmeans.centroids), about | {"fitted_prompts": len(sample)}
+def _lengths(tasks: Sequence[str], scale: float) -> Floats:
+    """`[tasks, 1]`; or `[tasks, 0]` if the scale is 0."""
+    return (scale * np.log1p([[len(task)] for task in tasks]))[:, : bool(scale)].astype(np.float32)
 
 
 def _require_texts(prompts: Sequence[str]) -> None:

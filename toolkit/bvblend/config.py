@@ -23,9 +23,15 @@ def _listed(value: Any) -> Any:
     return [_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
+def _split(value: Any) -> Any:
+    return [x for item in _listed(value) for x in (item.replace(",", " ").split() if isinstance(item, str) else [item])]
+
+
 Name = Annotated[str, BeforeValidator(_text)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Rewards = Annotated[list[str | Callable[..., Any]], BeforeValidator(_listed)]
+Estimators = Annotated[list[str | type], BeforeValidator(_split)]
+Trackers = Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_listed)]
 Table = Annotated[dict[str, Any], BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)]
 
 
@@ -71,15 +77,17 @@ class Settings(BaseModel):
         return self.model_copy(update=changes)
 
     def stored(self) -> dict[str, Any]:
-        """The values as TOML can hold them: nothing for None, and a function by its name."""
+        """The values as TOML can hold them: nothing for None, and a function or a class by its name."""
         values = {name: value for name, value in self if value is not None}
         if "reward" in values:
-            values["reward"] = [reward_name(reward) for reward in values["reward"]]
+            values["reward"] = [name_of(reward) for reward in values["reward"]]
+        if "estimator" in values:
+            values["estimator"] = name_of(values["estimator"])
         return values
 
 
-def reward_name(reward: str | Callable[..., Any]) -> str:
-    return reward if isinstance(reward, str) else getattr(reward, "__name__", type(reward).__name__)
+def name_of(given: str | Callable[..., Any]) -> str:
+    return given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
 
 
 class DataSettings(Settings):
@@ -117,13 +125,14 @@ class EncoderSettings(Settings):
     """Codebook"""
 
     encoder: Name = setting("sentence-transformers/all-MiniLM-L6-v2", "The sentence-transformers model for prompts.")
+    plain_codebook: bool = setting(False, "The paper's codebook: each whole prompt's embedding, and nothing else.")
 
 
 class ClusterSettings(EncoderSettings):
     """Codebook"""
 
     clusters: Annotated[int, Field(ge=1, le=MAX_CLUSTERS)] | Literal["auto"] = setting(
-        "auto", "K. auto takes the prompts of a step, or fewer for a small corpus."
+        "auto", "K. auto weighs fit against how often a step visits each cluster."
     )
     prompts_per_step: int = setting(16, "Prompts in a training step.", ge=1, le=65_536)
     seed: int = setting(0, "The seed of everything random.", ge=0, lt=2**31)
@@ -158,6 +167,7 @@ class EstimatorSettings(Settings):
     delta: float = setting(1e-8, "Keeps the scale above 0.", gt=0)
     max_advantage: float = setting(50.0, "The bound on advantages; inf is the paper's.", gt=0, allow_inf_nan=True)
     reward_range: float | None = setting(None, "The rewards' span; 1 is the paper's. By default measured.", gt=0)
+    fixed_weight: float | None = setting(None, "An ablation: this weight for every cluster seen before.", ge=0, le=1)
 
 
 class EmbedConfig(EncoderSettings, DataSettings):
@@ -171,6 +181,16 @@ class CodebookConfig(ClusterSettings, DataSettings):
 
     out: Name = setting(..., "The folder to write.", min_length=1)
     embeddings: Name | None = setting(None, "A file from `embed` on the same data, to use instead of the encoder.")
+
+
+class InspectConfig(DataSettings):
+    """Audit"""
+
+    codebook: Name = setting(..., "A codebook's folder, or a run.", min_length=1)
+    difficulty_column: str | None = setting(None, "A column of --data, of numbers or booleans, to take as the reward.")
+    run: Name | None = setting(None, "A run, for its rewards and its clusters' history.")
+    examples: int = setting(3, "Central and outlying prompts to show of each cluster.", ge=0)
+    html: Name | None = setting(None, "Write the audit, with a map of the corpus, to this page.")
 
 
 class ScoreConfig(RewardSettings, DataSettings):
@@ -194,8 +214,11 @@ class TrainConfig(EstimatorSettings, ClusterSettings, RewardSettings, DataSettin
 
     out: Name = setting(..., "The run's folder. The same command again resumes it.", min_length=1)
     codebook: Name | None = setting(None, "A folder from build-codebook. By default one is built from the data.")
-    estimator: str = setting("bvblend", "bvblend or grpo.")
+    estimator: str | type = setting("bvblend", "bvblend, grpo, dr-grpo, rloo, dapo, krpo or rl-zvp.")
     steps: int = setting(100, "Training steps.", ge=1)
+    max_batches: int | None = setting(None, "Stop once so many batches are sampled, counting dapo's extra ones.", ge=1)
+    max_sampling_rounds: int = setting(4, "The most batches that dapo samples for one step.", ge=1)
+    ablate_clusters: Literal["one", "shuffled"] | None = setting(None, "An ablation: one cluster, or shuffled ones.")
     group_size: int = setting(8, "Completions for each prompt.", ge=1, le=MAX_GROUP_SIZE)
     temperature: float = setting(1.0, "Of sampling and of the training pass.", gt=0)
     shuffle: bool = setting(True, "Take the problems in a new random order each time through.")
@@ -213,16 +236,29 @@ class TrainConfig(EstimatorSettings, ClusterSettings, RewardSettings, DataSettin
     mask_truncated: bool = setting(False, "Leave completions that hit the token limit out of the loss.")
     gradient_checkpointing: bool | None = setting(None, "Recompute activations. By default only if they do not fit.")
     eval_data: Names = setting([], "Problems to evaluate on, before, during and after training.")
-    eval_every: int = setting(50, "Steps between evaluations.", ge=1)
+    eval_every: int = setting(50, "Steps between evaluations; with dapo, sampled batches.", ge=1)
     eval_limit: int | None = setting(None, "Take only the first problems of each evaluation set.", ge=1)
     eval_samples: int = setting(1, "Completions for each evaluation problem.", ge=1, le=MAX_GROUP_SIZE)
     save_every: int | None = setting(None, "Steps between checkpoints, besides one every ten minutes.", ge=1)
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints stay.", ge=1)
+    log_to: Trackers = setting([], "Also send the metrics to tensorboard or wandb; repeat for both.")
+    parallel: Literal["auto", "replicate", "shard"] = setting(
+        "auto", "Under torchrun. auto shards the training state if it does not fit one device."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.minibatches > self.prompts_per_step:
             raise ValueError(f"{self.prompts_per_step} prompts a step cannot fill {self.minibatches} minibatches.")
-        if self.estimator == "grpo" and self.group_size == 1:
-            raise ValueError("GRPO learns nothing from groups of one. Raise --group-size, or use --estimator bvblend.")
         return self
+
+
+class CompareConfig(TrainConfig):
+    """Comparison"""
+
+    out: Name = setting(..., "The folder for the runs and the results. The same command again resumes.", min_length=1)
+    estimators: Estimators = setting(
+        ["grpo", "bvblend"], "Names between commas. NAME:KEY=VALUE gives one its own setting, as in bvblend:lr=2e-5."
+    )
+    seeds: int = setting(3, "Runs of each estimator, with seeds counted from --seed.", ge=1, le=1000)
+    eval_every: int = setting(0, "Sampled batches between evaluations. By default a tenth of --steps.", ge=0)

@@ -11,11 +11,11 @@ import numpy as np
 from bvblend import storage
 from bvblend.accuracy import Accuracy
 from bvblend.config import EvaluateConfig
+from bvblend.logs import stored_settings
 from bvblend.policy import ModelFiles, choose_device, load_model
 from bvblend.problems import read_problems
 from bvblend.records import Problem
 from bvblend.rollouts import Rollouts, Sampler, start_engine
-from bvblend.run import stored_settings
 from bvblend.terminal import progress, say
 from bvblend.tokenization import Tokenization
 from bvblend.verifiers.golds import prepare
@@ -64,7 +64,7 @@ def measure(
 ) -> tuple[Evaluation, Rollouts]:
     if temperature is None:
         temperature = 0.0 if samples == 1 else 0.6
-    with progress("Evaluating", len(problems) * samples) as advance:
+    with progress("Evaluating", len(sampler.ranks.share(problems)) * samples) as advance:
         # Training steps count from 1, so this random stream is never one of theirs.
         rollouts = sampler.roll_out(problems, samples, temperature, seed=[seed, 0], advance=advance)
     tables = rollouts.scores.correct.reshape(-1, samples), rollouts.rewards, rollouts.truncated

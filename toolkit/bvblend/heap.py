@@ -16,9 +16,4 @@ def tune_heap() -> None:
     if _GLIBC:
         for setting, value in {_MAX_FAST_BIN: 0, _TRIM_THRESHOLD: 2**30, _MMAP_THRESHOLD: 2**25}.items():
             _GLIBC.mallopt(setting, value)
-
-
-def trim_heap() -> None:
-    """Give free pages back. Loading, sampling and training each leave holes that the next cannot use."""
-    if _GLIBC:
-        _GLIBC.malloc_trim(0)
+        _GLIBC.malloc_trim(0)  # the heaps of the threads that loaded the model are never used again

@@ -1,5 +1,6 @@
 """The offline stages, from problem files to artifacts."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from bvblend import storage
@@ -8,13 +9,14 @@ from bvblend.config import ClusterSettings, CodebookConfig, EmbedConfig
 from bvblend.encoder import Embeddings
 from bvblend.errors import UserError
 from bvblend.hub import absolute
-from bvblend.problems import read_prompts
+from bvblend.problems import read_prompts, source_of
+from bvblend.records import Problem
 
 
 def embed(config: EmbedConfig) -> Embeddings:
     storage.require_vacant(Path(config.out))
-    _, prompts = read_prompts(config)
-    embeddings = Embeddings.of(prompts, config.encoder)
+    sources, prompts = read_prompts(config)
+    embeddings = Embeddings.of(prompts, sources, config)
     embeddings.save(Path(config.out))
     return embeddings
 
@@ -25,7 +27,16 @@ def build_codebook(config: CodebookConfig) -> Codebook:
     asked = absolute(config.encoder), f"sentence-transformers/{config.encoder}"
     if embeddings and "encoder" in config.model_fields_set and embeddings.encoder.name not in asked:
         raise UserError(f"{config.embeddings} is from {embeddings.encoder.name}, not {config.encoder}. Drop one flag.")
-    names, prompts = read_prompts(config)
-    codebook = Codebook.build(prompts, names=names, embeddings=embeddings, **config.part(ClusterSettings))
+    if embeddings and "plain_codebook" in config.model_fields_set and embeddings.encoder.plain != config.plain_codebook:
+        raise UserError(
+            f"{config.embeddings} is for the other kind of codebook. Give `embed` the same --plain-codebook."
+        )
+    sources, prompts = read_prompts(config)
+    codebook = Codebook.build(prompts, sources=sources, embeddings=embeddings, **config.part(ClusterSettings))
     codebook.save(config.out)
     return codebook
+
+
+def codebook_for(problems: Sequence[Problem], settings: ClusterSettings) -> Codebook:
+    sources = [source_of(problem.source, problem.columns) for problem in problems]
+    return Codebook.build([problem.text for problem in problems], sources=sources, **settings.part(ClusterSettings))

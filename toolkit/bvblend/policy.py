@@ -101,6 +101,8 @@ def merged(model: Any) -> Any:
 
 
 def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By their names in the base model, whether or not peft wraps it."""
+    model = model.get_base_model() if isinstance(model, PeftModel) else model
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 

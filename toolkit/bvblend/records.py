@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ Floats = NDArray[np.floating]
 Integers = NDArray[np.integer]
 Message = dict[str, str]
 Tokens = tuple[int, ...]
+Normalisation = Literal["completion", "token", "limit"]  # `loss.token_weights` explains them
 
 
 @dataclass(frozen=True, slots=True)

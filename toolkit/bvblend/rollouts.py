@@ -1,7 +1,9 @@
 """Sampling completions of problems and scoring them, for training and for evaluation alike."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from bvblend.config import ModelSettings
 from bvblend.engine import Budget, Engine, choose_engine
 from bvblend.heap import tune_heap
+from bvblend.parallel import Ranks
 from bvblend.policy import choose_device
 from bvblend.records import Completion, Floats, Problem, Reply, Tokens
 from bvblend.terminal import say
@@ -23,6 +26,17 @@ class Rollouts:
     completions: list[list[Completion]]  # [prompts, group]
     replies: list[list[Reply]]
     scores: Scores  # flat, group after group
+    scoring_seconds: float = 0.0
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rollouts"]) -> "Rollouts":
+        lists = (
+            [x for part in parts for x in getattr(part, name)]
+            for name in ("problems", "prompts", "completions", "replies")
+        )
+        problems, prompts, completions, replies = lists
+        scores = Scores.joined([part.scores for part in parts])
+        return cls(problems, prompts, completions, replies, scores, sum(part.scoring_seconds for part in parts))
 
     @property
     def rewards(self) -> Floats:
@@ -50,6 +64,7 @@ class Sampler:
     engine: Engine
     tokenization: Tokenization
     scorer: Scorer
+    ranks: Ranks = field(default_factory=Ranks)
 
     def roll_out(
         self,
@@ -60,11 +75,18 @@ class Sampler:
         step: int = 0,
         advance: Callable[[int], None] | None = None,
     ) -> Rollouts:
-        prompts, sampling = self.tokenization.encode(problems), self.tokenization.sampling(temperature)
-        groups = self.engine.within_memory(lambda: self.engine.sample(prompts, group_size, sampling, seed, advance))
-        replies = [[self.tokenization.reply(x, y) for y in group] for x, group in zip(prompts, groups, strict=True)]
-        cases = [(problem, reply) for problem, group in zip(problems, replies, strict=True) for reply in group]
-        return Rollouts(problems, prompts, groups, replies, self.scorer.score(cases, step))
+        """Each rank samples and scores a share of the groups, and every rank gets them all."""
+        numbers, tokenization = self.ranks.share(range(len(problems))), self.tokenization
+        mine = [problems[number] for number in numbers]
+        prompts, sampling = tokenization.encode(mine) if mine else [], tokenization.sampling(temperature)
+        sample = partial(self.engine.sample, prompts, group_size, sampling, seed, advance, min(numbers, default=0))
+        groups = self.engine.within_memory(sample)
+        replies = [[tokenization.reply(x, y) for y in group] for x, group in zip(prompts, groups, strict=True)]
+        start = perf_counter()
+        scores = self.scorer.score([(x, y) for x, group in zip(mine, replies, strict=True) for y in group], step)
+        seconds = perf_counter() - start
+        parts = self.ranks.gather(Rollouts([], prompts, groups, replies, scores))
+        return replace(Rollouts.joined(parts), problems=problems, scoring_seconds=seconds)
 
 
 def start_engine(model: Any, settings: ModelSettings, longest: int) -> Engine:
@@ -73,9 +95,10 @@ def start_engine(model: Any, settings: ModelSettings, longest: int) -> Engine:
     budget = Budget.choose(model, dtype, longest)
     given = {name: value for name in vars(budget) if (value := getattr(settings, name, None)) is not None}
     say(f"Model: {settings.model}, on {device.type} in {str(dtype).removeprefix('torch.')}.")
+    engine = choose_engine(model, dtype, replace(budget, **given), longest, settings.engine)
     if device.type == "cpu":
         tune_heap()
-    return choose_engine(model, dtype, replace(budget, **given), longest, settings.engine)
+    return engine
 
 
 def finite(value: float) -> float | None:

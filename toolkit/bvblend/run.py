@@ -3,41 +3,25 @@
 import fcntl
 import json
 import os
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
 
-from bvblend import storage
+from bvblend import logs, storage
 from bvblend.checkpoint import list_checkpoints
 from bvblend.codebook import Codebook
 from bvblend.config import TrainConfig
 from bvblend.errors import UserError
 
-LOGS = ("metrics.jsonl", "completions.jsonl", "evaluations.jsonl")
 # Settings that may differ when a run is resumed. The data and the codebook are compared by content, not by path.
 _FREE = {
     *("out", "steps", "save_every", "keep_checkpoints", "data", "codebook", "device", "trust_remote_code"),
-    *("eval_data", "eval_every", "eval_limit", "eval_samples", "check_golds"),
+    *("eval_data", "eval_every", "eval_limit", "eval_samples", "check_golds", "log_to", "parallel", "max_batches"),
     *("reward_timeout", "reward_memory_gb", "reward_workers", "reward_in_process"),
     *("micro_batch_tokens", "wave_tokens", "gradient_checkpointing"),
 }
-_REMEDY = "Restore it from a copy, or train into another folder."
-
-
-def stored_settings(folder: Path) -> dict[str, Any]:
-    """A run's resolved settings; nothing if the folder is no run."""
-    if not (folder / "run.json").is_file():
-        return {}
-    with storage.reading(folder, _REMEDY):
-        _manifest(folder)
-        return tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
-
-
-def _manifest(folder: Path) -> dict[str, Any]:
-    return storage.parse_manifest((folder / "run.json").read_text(encoding="utf-8"), folder)
 
 
 class Run:
@@ -47,6 +31,7 @@ class Run:
         self.folder = Path(config.out).expanduser()
         self.asked = json.loads(json.dumps(config.stored()))
         self.hashes: dict[str, str] = {}
+        self.resumed = False
         self.checkpoints = self.folder / "checkpoints"
 
     def __enter__(self) -> Self:
@@ -64,7 +49,7 @@ class Run:
                 f"Another process is training in {self.folder}. Stop it, or choose another --out."
             ) from None
         # Until its first step is logged, a run holds nothing that starting anew would lose.
-        metrics = self.folder / "metrics.jsonl"
+        metrics = self.folder / logs.METRICS
         self.resumed = (metrics.is_file() and metrics.stat().st_size > 0) or bool(list_checkpoints(self.checkpoints))
         return self
 
@@ -73,13 +58,13 @@ class Run:
             self.folder.rmdir()
         os.close(self.lock)
 
-    def continued(self, config: TrainConfig) -> TrainConfig:
-        """The settings to go on with: what the run resolved at its start, and what may change as it is given now."""
+    def continued(self, config: TrainConfig) -> dict[str, Any]:
+        """The settings that the run resolved at its start, but for those that may change."""
         if not self.resumed:
-            return config
-        resolved = stored_settings(self.folder)
-        with storage.reading(self.folder, _REMEDY):
-            manifest = _manifest(self.folder)
+            return {}
+        resolved = logs.stored_settings(self.folder)
+        with storage.reading(self.folder, logs.REMEDY):
+            manifest = logs.manifest(self.folder)
             first, self.hashes = manifest["asked"], manifest["hashes"]
         if (reached := max(list_checkpoints(self.checkpoints), default=0)) > config.steps:
             raise UserError(f"{self.folder} is already at step {reached}. Give --steps of at least that.")
@@ -88,10 +73,10 @@ class Run:
             raise self._another_run(
                 "; ".join(f"{x} was {resolved.get(x)!r} and is now {self.asked.get(x)!r}" for x in changed)
             )
-        kept = (fixed - {"reward"}) | {
+        kept = (fixed - {"reward", "estimator"}) | {
             x for x in ("micro_batch_tokens", "wave_tokens", "gradient_checkpointing") if x not in self.asked
         }
-        return config.but(**{name: resolved[name] for name in kept & resolved.keys()})
+        return {name: resolved[name] for name in kept & resolved.keys()}
 
     def require_same(self, part: str, content_hash: str) -> None:
         if self.hashes.setdefault(part, content_hash) != content_hash:
@@ -115,19 +100,15 @@ class Run:
         with storage.writing(self.folder / name), (self.folder / name).open("a", encoding="utf-8") as file:
             file.writelines(storage.json_lines(records))
 
-    def read(self, name: str) -> list[dict[str, Any]]:
-        with storage.reading(self.folder / name, _REMEDY), (self.folder / name).open(encoding="utf-8") as lines:
-            return [json.loads(line) for line in lines]
-
     def log_sizes(self) -> dict[str, int]:
         """How long each log is, once it is safe on disk."""
         with storage.writing(self.folder):
-            for name in LOGS:
+            for name in logs.LOGS:
                 storage.sync(self.folder / name)
-        return {name: (self.folder / name).stat().st_size for name in LOGS}
+        return {name: (self.folder / name).stat().st_size for name in logs.LOGS}
 
     def rewind_logs(self, sizes: dict[str, int]) -> None:
         """Drop the lines of steps that will be taken again."""
-        for name in LOGS:
+        for name in logs.LOGS:
             with storage.writing(self.folder / name), (self.folder / name).open("ab") as file:
                 file.truncate(min(sizes.get(name, 0), file.tell()))

@@ -9,6 +9,8 @@ from time import monotonic
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 5
 
+muted = False  # in a process that another one speaks for
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a prompt or a completion cannot drive the terminal."""
@@ -16,7 +18,8 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    if not muted:
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
@@ -33,7 +36,7 @@ def progress(task: str, total: int, done: int = 0) -> Iterator[Callable[..., Non
     columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
     start = printed = monotonic()
     first = done
-    with Progress(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
+    with Progress(*columns, console=console, disable=muted or not console.is_terminal, transient=True) as bar:
         shown = bar.add_task(task, total=total, completed=done)
 
         def advance(count: int, note: str = "") -> None:

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from bvblend.engine import Budget, Row, SharedEngine
+from bvblend.estimators import ESTIMATORS, GRPO
+from bvblend.parallel import Ranks, Replicated
+from bvblend.policy import trained_weights
 from bvblend.records import Sampling
 from bvblend.rollouts import Rollouts
 from bvblend.training.learner import Learner
@@ -15,6 +18,10 @@ from tiny import END, stock_logprobs, take_gradients, tiny_model
 
 PROMPTS = [(4, 5, 6), (4, 7), (8, 9, 10, 11)]
 ADVANTAGES = np.array([[1.0, 1.0, -2.0, 0.0], [0.5, -1.0, 0.0, 3.0], [0.0, 0.0, 0.0, 0.0]])
+
+
+def learner_of(engine, config, estimator=None):
+    return Learner(engine, config, estimator or GRPO(), Replicated(trained_weights(engine.model), Ranks()))
 
 
 def sampled(engine, missing=()):
@@ -59,7 +66,7 @@ def written_out(model, start, rollouts, config, prompts=range(3)):
 def test_the_gradient_is_that_of_the_objective(config, lora, settings, missing):  # pitfalls 1, 10, 11 and 12
     config, model = config(temperature=0.7, **settings), tiny_model(lora=lora)
     start, engine = copy.deepcopy(model), SharedEngine(model, torch.float32, Budget(12, 1000))
-    learner = Learner(engine, config)
+    learner = learner_of(engine, config)
     for weight in learner.weights.values():  # away from the starting model, so that the KL is not 0
         weight.data += 0.01 * torch.randn_like(weight)
     rollouts = sampled(engine, missing)
@@ -74,7 +81,7 @@ def test_the_gradient_is_that_of_the_objective(config, lora, settings, missing):
 
 def test_equal_completions_and_those_without_a_gradient_are_not_computed(config):
     engine = SharedEngine(tiny_model(), torch.float32, Budget(100, 1000))
-    assert len(Learner(engine, config()).minibatch(sampled(engine), ADVANTAGES, [0, 1, 2]).rows) == 5
+    assert len(learner_of(engine, config()).minibatch(sampled(engine), ADVANTAGES, [0, 1, 2]).rows) == 5
 
 
 def test_minibatches_epochs_clipping_and_warm_up_equal_a_plain_loop(config):
@@ -84,7 +91,7 @@ def test_minibatches_epochs_clipping_and_warm_up_equal_a_plain_loop(config):
     model = tiny_model(lora=True)
     twin, engine = copy.deepcopy(model), SharedEngine(model, torch.float32, Budget(100, 1000))
     rollouts = sampled(engine)
-    figures = Learner(engine, config).update(rollouts, ADVANTAGES, step=2, before_change=lambda: None)
+    figures = learner_of(engine, config).update(rollouts, ADVANTAGES, [0, 1, 2], step=2, before_change=lambda: None)
     assert figures["clip_share"] > 0
     assert figures["grad_norm"] > 0.1
 
@@ -96,3 +103,20 @@ def test_minibatches_epochs_clipping_and_warm_up_equal_a_plain_loop(config):
         optimizer.step()
     for found, expected in zip(model.parameters(), twin.parameters(), strict=True):
         assert (found - expected).abs().mean() < 1e-5
+
+
+def test_rl_zvp_trains_equal_groups_on_their_tokens_entropies(config):
+    model = tiny_model(lora=True)
+    engine = SharedEngine(model, torch.float32, Budget(100, 1000))
+    rollouts, learner = sampled(engine), learner_of(engine, config(temperature=0.7), ESTIMATORS["rl-zvp"]())
+    rollouts.scores.total[4:] = 0
+    learner.gradient(learner.minibatch(rollouts, np.zeros((3, 4)), [0, 1, 2]), on_policy=True)
+    found = take_gradients(model)
+    for number, (prompt, group) in enumerate(zip(PROMPTS, rollouts.completions, strict=True)):
+        for completion in group:
+            logprobs, distributions = stock_logprobs(model, Row(prompt, completion.tokens), 0.7)
+            entropy = -(distributions.exp() * distributions).sum(1).detach()
+            advantages = -0.1 * (entropy.max() - entropy) if number else 0.1 * entropy
+            (-(advantages * logprobs).mean() / 12).backward()
+    expected = take_gradients(model)
+    assert (found - expected).norm() < 1e-3 * expected.norm()

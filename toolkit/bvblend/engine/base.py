@@ -51,10 +51,14 @@ class Engine(ABC):
         sampling: Sampling,
         seed: Sequence[int],
         advance: Callable[[int], None] | None = None,
+        first: int = 0,
     ) -> list[list[Completion]]:
-        """`group_size` completions of each prompt, from the weights as they are now."""
+        """`group_size` completions of each prompt, from the weights as they are now.
+
+        A prompt's random numbers follow from the seed and its number, which counts from `first`.
+        """
         groups: list[list[Completion]] = [[] for _ in prompts]
-        generators = [np.random.default_rng([*seed, index]) for index in range(len(prompts))]
+        generators = [np.random.default_rng([*seed, first + index]) for index in range(len(prompts))]
         with torch.no_grad(), self._sampling(), self._autocast():
             for wave in self._waves(prompts, group_size, sampling.max_new_tokens):
                 uniforms = np.stack([generators[index].random(sampling.max_new_tokens) for index in wave])

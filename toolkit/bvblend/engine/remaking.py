@@ -33,5 +33,5 @@ def _maker(tensor: Tensor) -> Maker:
     return partial(_view, make, tensor.size(), tensor.stride(), tensor.storage_offset())
 
 
-def _view(make: Maker, size: torch.Size, stride: tuple[int, ...], offset: int) -> Tensor:
+def _view(make: Maker, size: torch.Size, stride: tuple[int, ...], offset: int | torch.SymInt) -> Tensor:
     return make().as_strided(size, stride, offset)

@@ -20,7 +20,6 @@ from bvblend.engine.drawing import Tape
 from bvblend.engine.layers import Forwards, sampling_forwards, training_forwards
 from bvblend.engine.packing import Packing, shared_opening
 from bvblend.engine.remaking import remaking
-from bvblend.heap import trim_heap
 from bvblend.products import swapped
 from bvblend.records import Tokens
 
@@ -49,10 +48,8 @@ class SharedEngine(Engine):
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
-        trim_heap()
         with sampling_forwards(self.model, self.dtype) as forwards, self._running(forwards):
             yield
-        trim_heap()
 
     def _training(self) -> AbstractContextManager[None]:
         return self._running(training_forwards(self.model))

@@ -1,28 +1,42 @@
 """What every estimator offers, and the statistics of a group."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bvblend.config import EstimatorSettings
 from bvblend.errors import UserError
-from bvblend.records import Floats, Integers
+from bvblend.records import Floats, Integers, Normalisation
+
+_SIGNAL = 0.05  # a smaller advantage teaches next to nothing
 
 
 @dataclass(frozen=True)
 class Estimate:
     advantages: Floats  # [prompts, group]
-    weights: Floats  # [prompts], the weight of the cluster's history
-    bounded: np.ndarray  # [prompts], whether `max_advantage` scaled the group down
+    weights: Floats | float = 0.0  # [prompts], the weight of the cluster's history
+    bounded: np.ndarray | bool = False  # [prompts], whether `max_advantage` scaled the group down
+
+    def metrics(self, rewards: Floats) -> dict[str, float]:
+        groups, sizes = Groups.of(rewards), np.abs(self.advantages)
+        equal, signal = groups.lowest == groups.highest, sizes.max(1) >= _SIGNAL
+        return {
+            "zero_variance_share": float(equal.mean()),
+            "signal_share": float(signal.mean()),
+            "rescued_share": float((equal & signal).mean()),
+            "weight_mean": float(np.mean(self.weights)),
+            "advantage_abs_max": float(sizes.max()),
+            "bounded_share": float(np.mean(self.bounded)),
+        }
 
 
 @dataclass(frozen=True)
 class Groups:
     """The statistics of each group, with missing rewards left out."""
 
-    present: np.ndarray  # [prompts, group]
     count: Integers  # [prompts], as are the rest
     lowest: Floats
     highest: Floats
@@ -39,11 +53,18 @@ class Groups:
         # The mean of equal rewards is that reward exactly: a rounding residue over a tiny scale would be a gradient.
         mean = np.where(lowest == highest, lowest, np.where(present, columns, 0).sum(0) / divisor)
         variance = np.square(np.where(present, columns - mean, 0)).sum(0) / divisor
-        return cls(present.T, count, lowest, highest, mean, variance)
+        return cls(count, lowest, highest, mean, variance)
 
 
 class Estimator(ABC):
-    """Turns rewards into advantages. Inputs may be lists, NumPy arrays or tensors; a missing reward is NaN."""
+    """Turns rewards into advantages. Inputs may be lists, NumPy arrays or tensors; a missing reward is NaN.
+
+    A method is three choices: the advantage (`estimate`, `per_token`), a filter on groups (`keeps`), and the loss.
+    """
+
+    normalisation: Normalisation = "completion"
+    upper_eps: float | None = None  # the clip above a ratio of 1, if it is not `eps`
+    smallest_group = 2
 
     def __init__(self, num_clusters: int = 1, **settings: Any) -> None:
         if num_clusters < 1:
@@ -53,17 +74,41 @@ class Estimator(ABC):
 
     @abstractmethod
     def estimate(self, rewards: Floats, clusters: Integers) -> Estimate:
-        """The advantages of checked arrays, with what the log shows of them. Changes nothing."""
+        """The advantages of checked arrays. Changes nothing. Whatever it gives for a missing reward becomes 0."""
+
+    def checked_estimate(self, rewards: Any, clusters: Any) -> Estimate:
+        rewards, clusters = self._checked(rewards, clusters)
+        estimate = self.estimate(rewards, clusters)
+        if not isinstance(estimate, Estimate) or np.shape(estimate.advantages) != rewards.shape:
+            raise UserError(
+                f"{type(self).__name__}.estimate must return Estimate(advantages), of shape {rewards.shape}."
+            )
+        advantages = np.where(np.isnan(rewards), 0.0, estimate.advantages)
+        if not np.isfinite(advantages).all():
+            raise UserError(f"{type(self).__name__}.estimate gave an advantage that is not finite.")
+        return replace(estimate, advantages=advantages)
+
+    def per_token(self, advantages: Floats, rewards: Floats, entropies: Sequence[Floats]) -> list[Floats]:
+        """The advantage of each token of one group's completions."""
+        return [np.full(len(tokens), advantage) for advantage, tokens in zip(advantages, entropies, strict=True)]
+
+    def keeps(self, rewards: Floats) -> np.ndarray:
+        """Which groups to train on. The trainer samples more in place of the others."""
+        return np.ones(len(rewards), dtype=bool)
 
     def advantages(self, rewards: Any, clusters: Any) -> Any:
         """`[prompts, group]` advantages in float64, or for a tensor of rewards, a tensor on its device."""
-        advantages = self.estimate(*self._checked(rewards, clusters)).advantages
+        advantages = self.checked_estimate(rewards, clusters).advantages
         if hasattr(rewards, "new_tensor"):
             return (rewards if rewards.is_floating_point() else rewards.float()).new_tensor(advantages)
         return advantages
 
     def update(self, rewards: Any, clusters: Any) -> None:  # noqa: B027
         """Take a batch into the history, if there is one. Call it after the policy update."""
+
+    def summary(self, clusters: Integers) -> dict[str, Floats]:
+        """Figures of these clusters' history, for the log."""
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         """The history, as plain lists and numbers that JSON holds exactly."""

@@ -14,6 +14,8 @@ from bvblend.records import Floats, Integers
 
 
 class BVBlend(Estimator):
+    smallest_group = 1
+
     def __init__(self, num_clusters: int, **settings: Any) -> None:
         super().__init__(num_clusters, **settings)
         self.history = np.zeros((3, num_clusters))  # m1, m2 and N; N is 0 until a cluster is seen
@@ -24,22 +26,25 @@ class BVBlend(Estimator):
         measured = self.extremes[1] - self.extremes[0] if self.extremes else 0.0
         return self.settings.reward_range or measured or 1.0
 
+    def summary(self, clusters: Integers) -> dict[str, Floats]:
+        m1, m2, count = self.history[:, clusters]
+        seen, variance = count > 0, np.maximum(m2 - m1**2, 0)
+        standard_error = np.sqrt(variance / np.where(seen, count + self.settings.count_offset, 1))
+        confidence = np.exp(-standard_error / (self.settings.confidence_temperature * self.span))
+        weight = np.where(seen, confidence if self.settings.fixed_weight is None else self.settings.fixed_weight, 0)
+        return {"mean": m1, "variance": variance, "count": count, "weight": weight}
+
     def estimate(self, rewards: Floats, clusters: Integers) -> Estimate:
         settings, groups = self.settings, Groups.of(rewards)
         group_variance = np.where(groups.count < 2, 0, groups.variance + settings.delta)
+        mean, variance, _, weight = self.summary(clusters).values()
 
-        m1, m2, count = self.history[:, clusters]
-        seen = count > 0
-        variance = np.maximum(m2 - m1**2, 0)
-        standard_error = np.sqrt(variance / np.where(seen, count + settings.count_offset, 1))
-        weight = np.where(seen, np.exp(-standard_error / (settings.confidence_temperature * self.span)), 0)
-
-        baseline = weight * m1 + (1 - weight) * groups.mean
+        baseline = weight * mean + (1 - weight) * groups.mean
         scale = np.sqrt(weight * variance + (1 - weight) * group_variance) + settings.delta
         # Ours: a floor on the scale bounds the whole group, and keeps the signs and ratios inside it.
         floor = np.maximum(groups.highest - baseline, baseline - groups.lowest) / settings.max_advantage
         advantages = (rewards - baseline[:, None]) / np.fmax(scale, floor)[:, None]
-        return Estimate(np.where(groups.present, advantages, 0), weight, bounded=floor > scale)
+        return Estimate(advantages, weight, bounded=floor > scale)
 
     def update(self, rewards: Any, clusters: Any) -> None:
         rewards, clusters = self._checked(rewards, clusters)

@@ -10,5 +10,4 @@ class GRPO(Estimator):
     def estimate(self, rewards: Floats, clusters: Integers) -> Estimate:
         groups = Groups.of(rewards)
         scale = np.sqrt(groups.variance + self.settings.delta)
-        advantages = np.where(groups.present, (rewards - groups.mean[:, None]) / scale[:, None], 0)
-        return Estimate(advantages, weights=np.zeros(len(rewards)), bounded=np.zeros(len(rewards), dtype=bool))
+        return Estimate((rewards - groups.mean[:, None]) / scale[:, None])

@@ -1,13 +1,15 @@
 """Problems, from the files and data sets that users already have."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bvblend.config import DataSettings, ScoreConfig
+from bvblend.config import DataSettings, InspectConfig, ScoreConfig
 from bvblend.errors import UserError
-from bvblend.problems.cells import cell, reply_of
-from bvblend.problems.columns import Layout
+from bvblend.problems.cells import cell, number_of, reply_of
+from bvblend.problems.columns import Layout, rating_column
+from bvblend.problems.files import Row
 from bvblend.problems.rows import problems_of, prompt_of
 from bvblend.problems.sources import Table, open_source
 from bvblend.records import Problem, Reply
@@ -42,16 +44,38 @@ def read_problems(settings: DataSettings, given: Any = None, evaluating: bool = 
 
 
 def read_prompts(settings: DataSettings) -> tuple[list[str], list[str]]:
-    """The names of the sources, and the text of each task. It needs no gold, and keeps nothing else of a row."""
-    names, texts = [], []
-    for source in _sources(settings.data):
+    """Each prompt's source, and its text. It needs no gold, and keeps nothing else of a row."""
+    read = _prompts_with(settings, None, lambda table: lambda _, row: source_of(table.name, row))
+    return [source for _, source in read], [text for text, _ in read]
+
+
+def read_rated_prompts(settings: InspectConfig, given: Any = None) -> list[tuple[str, float | None]]:
+    """Each prompt, with the value of the difficulty column, or else with the reward of a saved completion."""
+
+    def rating(table: Table) -> Callable[[int, Row], float | None]:
+        column = rating_column(table, settings.difficulty_column)
+        return lambda number, row: number_of(cell(row, column), table.place(number), str(column))
+
+    return _prompts_with(settings, given, rating)
+
+
+def _prompts_with(
+    settings: DataSettings, given: Any, reader: Callable[[Table], Callable[[int, Row], Any]]
+) -> list[tuple[str, Any]]:
+    found = []
+    for source in _sources(settings.data if given is None else given):
         for table in open_source(source, settings, evaluating=False):
-            layout = Layout.find(table, settings, with_answer=False)
-            read = [(number, prompt_of(row, layout, table.place(number)).text) for number, row in table.rows]
-            warn_skipped(table.name, "have no prompt", [number for number, text in read if not text])
-            names.append(table.name)
-            texts += _announced(table, layout, [text for _, text in read if text])
-    return names, texts
+            layout, other = Layout.find(table, settings, with_answer=False), reader(table)
+            read = [(n, prompt_of(row, layout, table.place(n)).text, other(n, row)) for n, row in table.rows]
+            warn_skipped(table.name, "have no prompt", [number for number, text, _ in read if not text])
+            found += _announced(table, layout, [(text, value) for _, text, value in read if text])
+    return found
+
+
+def source_of(name: str, row: Mapping[str, Any]) -> str:
+    """A table's name, and the row's `data_source` if it has one: verl's files mix data sets."""
+    inner = row.get("data_source")
+    return name if inner is None else sys.intern(f"{name} ({inner})")
 
 
 def read_completions(settings: ScoreConfig, given: Any = None) -> list[tuple[Problem, Reply]]:

@@ -2,16 +2,20 @@
 
 import ast
 import json
+import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from bvblend.errors import UserError, brief
-from bvblend.problems.files import column_key
+from bvblend.problems.files import MaybeDecimal, column_key
 from bvblend.problems.sources import is_blank
 from bvblend.records import Message
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_NAMED_NUMBERS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0, "": None, "nan": None, "na": None, "n/a": None}
 _key = lru_cache(maxsize=4096)(column_key)
 
 
@@ -55,6 +59,19 @@ def text_of(value: Any, place: str, column: str) -> str:
     return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
 
 
+def number_of(value: Any, place: str, column: str) -> float | None:
+    """A number or a boolean, also as a spreadsheet writes it. None for an empty cell."""
+    text = text_of(value, place, column).strip().lower()
+    if isinstance(value, MaybeDecimal) and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # 1,250 could be either
+        text = text.replace(".", "").replace(",", ".")
+    if text in _NAMED_NUMBERS:
+        return _NAMED_NUMBERS[text]
+    with suppress(ValueError):
+        if math.isfinite(number := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)):
+            return number
+    raise UserError(f"{place}, column {column!r} holds {brief(value, 60)!r}. Write a plain number, or true or false.")
+
+
 def messages_of(value: Any, place: str, column: str) -> list[Message] | None:
     """The chat messages in a value, or None if it is not a conversation."""
     turns = structured(value) if isinstance(value, str) and value[1:8].lstrip().startswith("{") else value
@@ -78,6 +95,11 @@ def split_reply(messages: list[Message]) -> tuple[list[Message], str]:
     end = max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)
     replies = [message["content"] for message in messages[end:] if message["role"] == "assistant"]
     return messages[:end], replies[-1] if replies else ""
+
+
+def task_text(messages: list[Message]) -> str:
+    """What a person would read as the task: all but the system messages."""
+    return "\n\n".join(message["content"] for message in messages if message["role"] != "system").strip()
 
 
 def reply_of(value: Any, place: str, column: str) -> str:

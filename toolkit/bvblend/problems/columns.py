@@ -43,6 +43,11 @@ class Layout:
     def for_scoring(cls, table: Table, settings: ScoreConfig) -> "Layout":
         return cls(completion=_completion(table, settings.completion_column))._filled(table, settings, True)
 
+    @classmethod
+    def for_checking(cls, table: Table, settings: DataSettings) -> "Layout":
+        """For rows whose completions come from elsewhere."""
+        return cls(completion="completion")._filled(table, settings, True)
+
     def _filled(self, table: Table, settings: DataSettings, with_answer: bool) -> "Layout":
         layout = replace(self, choices=_choices(table), tests=_tests(table))
         if settings.prompt_template:
@@ -165,6 +170,13 @@ def _completion(table: Table, given: str | None) -> str:
         if candidates:
             return candidates[0]
     raise UserError(f"{table.name} has no column of completions. {_listing(table)} Use --completion-column.")
+
+
+def rating_column(table: Table, given: str | None) -> str | None:
+    """The column named, or else the rewards of completions that `evaluate` saved."""
+    if given:
+        return _named(table, given)
+    return "reward" if {"completion", "reward", "truncated"} <= set(table.columns) else None
 
 
 def _choices(table: Table) -> tuple[str, ...]:

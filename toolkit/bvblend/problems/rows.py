@@ -8,7 +8,7 @@ from bvblend.answers import gold_answer
 from bvblend.config import DataSettings
 from bvblend.errors import UserError
 from bvblend.problems import names
-from bvblend.problems.cells import cell, messages_of, reply_of, split_reply, structured, text_of
+from bvblend.problems.cells import cell, messages_of, reply_of, split_reply, structured, task_text, text_of
 from bvblend.problems.columns import Layout
 from bvblend.problems.files import MaybeDecimal, Row
 from bvblend.problems.options import gold_labels, options_in_columns, options_in_text
@@ -28,7 +28,7 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        return "\n\n".join(message["content"] for message in self.messages if message["role"] != "system").strip()
+        return task_text(self.messages)
 
 
 def prompt_of(row: Row, layout: Layout, place: str) -> Prompt:
@@ -55,7 +55,7 @@ def _messages(row: Row, layout: Layout, listing: str, place: str) -> tuple[list[
         messages = messages_of(value, place, column)
         if messages is None:
             return text_of(value, place, column)
-        return "\n\n".join(message["content"] for message in split_reply(messages)[0] if message["role"] != "system")
+        return task_text(split_reply(messages)[0])
 
     if layout.template:
         template, values = layout.template, [as_text(column) for column in layout.fields]

@@ -1,98 +1,131 @@
 """Steps one after another, with their logs, evaluations and checkpoints, from wherever the run last stopped."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from time import monotonic
 from typing import Any
 
+from bvblend import logs
 from bvblend.checkpoint import Checkpoint, load_newest_checkpoint, save_checkpoint
 from bvblend.evaluation import measure
-from bvblend.policy import save_model
+from bvblend.policy import save_model, with_weights
 from bvblend.records import Problem
+from bvblend.report.runs import write_runs_page
 from bvblend.run import Run
 from bvblend.terminal import progress, say
 from bvblend.training.health import Health
-from bvblend.training.interrupts import Interrupts
 from bvblend.training.step import Trainer
+from bvblend.training.trackers import tracking
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
+@dataclass
+class Position:
+    step: int = 0  # the last that was finished
+    batches: int = 0  # sampled so far; more than the steps only if the estimator drops groups
+    evaluated: int = -1  # the count of batches at the last evaluation
+
+
 class Loop:
+    """Every rank runs it. Only the leader touches `run`."""
+
     def __init__(self, trainer: Trainer, run: Run, model: Any, held_out: Sequence[Problem]) -> None:
         self.trainer, self.config, self.run, self.model, self.held_out = trainer, trainer.config, run, model, held_out
-        self.step = self.saved_step = 0  # the last that was finished, and the last in a checkpoint
-        self.evaluated_step = -1
-        self.saved_at = monotonic()
-        self.interrupts = Interrupts()
+        self.ranks, self.interrupts = trainer.sampler.ranks, trainer.sampler.ranks.interrupts
+        self.at, self.saved_step, self.saved_at = Position(), 0, monotonic()
+
+    @property
+    def finished(self) -> bool:
+        return self.at.step >= self.config.steps or 0 < (self.config.max_batches or 0) <= self.at.batches
 
     def train(self) -> None:
         self._resume()
-        with self.interrupts:
+        with self.interrupts, ExitStack() as stack:
+            trackers = self.config.log_to if self.ranks.leads else []
+            self.track = stack.enter_context(
+                tracking(trackers, self.run.folder, self.config.stored(), self.at.step + 1)
+            )
             try:
                 self._take_steps()
-            except BaseException:
-                if not self.interrupts.holding and self.step > self.saved_step:  # held, the state is between two steps
-                    self._save()
-                    say(f"Saved step {self.step} in {self.run.folder}. The same command goes on from there.")
+            except BaseException as error:
+                whole = not self.interrupts.holding  # held, the state is between two steps
+                self.interrupts.hold()
+                self.ranks.stop(error)
+                if self.ranks.agree((whole, self.at)) and whole and self.at.step > self.saved_step:
+                    self._save(with_page=True)
+                    say(f"Saved step {self.at.step} in {self.run.folder}. The same command goes on from there.")
                 raise
-            self._save()
+            self._save(with_page=True)
 
     def _take_steps(self) -> None:
-        config, health = self.config, Health()
+        config, health, at = self.config, Health(), self.at
         self._evaluate_if_due()
-        with progress("Step", config.steps, self.step) as advance:
-            while self.step < config.steps:
-                metrics, completions = self.trainer.step(self.step + 1, before_change=self.interrupts.hold)
-                self.run.log("completions.jsonl", completions)
-                self.run.log("metrics.jsonl", [metrics])
-                self.step += 1
+        with progress("Step", config.steps, at.step) as advance:
+            while not self.finished:
+                lines = self.trainer.step(at.step + 1, at.batches, before_change=self.interrupts.hold)
+                (metrics,) = lines[logs.METRICS]
+                self._log(lines)
+                at.step, at.batches = metrics["step"], metrics["batches"]
                 self.interrupts.release()
 
+                self.track(at.step, metrics)
                 reward = "none" if metrics["reward_mean"] is None else f"{metrics['reward_mean']:.2f}"
-                advance(
-                    1,
-                    f"reward {reward}  signal {metrics['signal_share']:.0%}  cut off {metrics['truncated_share']:.0%}",
-                )
-                health.check(metrics, completions, is_last=self.step == config.steps)
+                shares = "signal {signal_share:.0%}  cut off {truncated_share:.0%}".format(**metrics)
+                advance(1, f"reward {reward}  {shares}")
+                health.check(metrics, lines[logs.COMPLETIONS], is_last=self.finished)
                 self._evaluate_if_due()
-                overdue = monotonic() + metrics["seconds"] - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
-                if self.step < config.steps and (overdue or (config.save_every and self.step % config.save_every == 0)):
-                    self._save()
+                waited = monotonic() + metrics["seconds"] - self.saved_at
+                overdue = any(self.ranks.gather(waited > SECONDS_BETWEEN_CHECKPOINTS))
+                if not self.finished and (overdue or (config.save_every and at.step % config.save_every == 0)):
+                    self._save(with_page=overdue)
 
     def _evaluate_if_due(self) -> None:
-        config = self.config
-        due = self.step % config.eval_every == 0 or self.step == config.steps
-        if self.held_out and due and self.step > self.evaluated_step:
+        config, at, start = self.config, self.at, monotonic()
+        due = at.batches // config.eval_every > at.evaluated // config.eval_every or self.finished
+        if self.held_out and due and at.batches > at.evaluated:
             evaluation, _ = measure(self.trainer.sampler, self.held_out, config.eval_samples, None, config.seed)
+            line = {"step": at.step, "batches": at.batches, "seconds": monotonic() - start, **evaluation.as_dict()}
             self.interrupts.hold()
-            self.run.log("evaluations.jsonl", [{"step": self.step, **evaluation.as_dict()}])
-            self.evaluated_step = self.step
+            self._log({logs.EVALUATIONS: [line]})
+            at.evaluated = at.batches
             self.interrupts.release()
-            say(f"Step {self.step}: held-out accuracy {evaluation.overall.accuracy:.3f}.")
+            self.track(at.step, {"eval/accuracy": evaluation.overall.accuracy})
+            say(f"Step {at.step}: held-out accuracy {evaluation.overall.accuracy:.3f}.")
 
-    def _save(self) -> None:
+    def _log(self, lines: dict[str, list[dict[str, Any]]]) -> None:
+        for name, records in lines.items() if self.ranks.leads else ():
+            self.run.log(name, records)
+
+    def _save(self, with_page: bool) -> None:
         self.interrupts.hold()
-        trainer, logs = self.trainer, self.run.log_sizes()
-        state = {"estimator": trainer.estimator.state_dict(), "logs": logs, "evaluated_step": self.evaluated_step}
-        if self.step > self.saved_step:
-            checkpoint = Checkpoint(self.step, trainer.learner.state_dict(), state)
-            save_checkpoint(self.run.checkpoints, checkpoint, self.config.keep_checkpoints)
-        save_model(self.model, trainer.sampler.tokenization.tokenizer, self.run.folder / "model")
-        self.saved_step, self.saved_at = self.step, monotonic()
+        trainer, run, tensors = self.trainer, self.run, self.trainer.learner.state_dict()
+
+        def write() -> None:
+            if self.at.step > self.saved_step:
+                state = {"estimator": trainer.estimator.state_dict(), "logs": run.log_sizes(), "at": asdict(self.at)}
+                save_checkpoint(run.checkpoints, Checkpoint(self.at.step, tensors, state), self.config.keep_checkpoints)
+            with with_weights(self.model, {name: tensors[f"weight/{name}"] for name in trainer.learner.weights}):
+                save_model(self.model, trainer.sampler.tokenization.tokenizer, run.folder / "model")
+            if with_page:
+                write_runs_page([run.folder], run.folder / "report.html")
+
+        self.ranks.once(write)
+        self.saved_step, self.saved_at = self.at.step, monotonic()
         self.interrupts.release()
 
     def _resume(self) -> None:
-        checkpoint = load_newest_checkpoint(self.run.checkpoints)
-        if checkpoint is None:
-            self.run.rewind_logs({})
-            return
-        self.trainer.learner.load_state_dict(checkpoint.tensors)
-        self.trainer.estimator.load_state_dict(checkpoint.state["estimator"])
-        self.run.rewind_logs(checkpoint.state["logs"])
-        self.step = self.saved_step = checkpoint.step
-        self.evaluated_step = checkpoint.state["evaluated_step"]
-        say(
-            f"Resuming after step {self.step}."
-            if self.step < self.config.steps
-            else "The run is finished; a higher --steps extends it."
-        )
+        checkpoint = load_newest_checkpoint(self.run.checkpoints) if self.ranks.leads else None
+        state = self.ranks.once(lambda: checkpoint.state if checkpoint else {})
+        if state:
+            self.trainer.learner.load_state_dict(checkpoint.tensors if checkpoint else {})
+            self.trainer.estimator.load_state_dict(state["estimator"])
+            self.at = Position(**state["at"])
+            self.saved_step = self.at.step
+            say(
+                "The run is finished; a higher --steps extends it."
+                if self.finished
+                else f"Resuming after step {self.at.step}."
+            )
+        self.ranks.once(lambda: self.run.rewind_logs(state.get("logs", {})))

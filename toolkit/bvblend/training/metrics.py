@@ -4,28 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from bvblend.estimators import Estimate
-from bvblend.estimators.base import Groups
+from bvblend.estimators import Estimate, Estimator
 from bvblend.records import Floats, Integers
 from bvblend.rollouts import Rollouts, finite
 
-_SIGNAL = 0.05  # a smaller advantage teaches next to nothing
-
 
 def step_metrics(rollouts: Rollouts, estimate: Estimate) -> dict[str, Any]:
-    groups, sizes = Groups.of(rollouts.rewards), np.abs(estimate.advantages)
     entropies = np.concatenate([completion.entropies for group in rollouts.completions for completion in group])
     parts = rollouts.scores.parts if len(rollouts.scores.parts) > 1 else {}
     return {
+        "scoring_seconds": rollouts.scoring_seconds,
         "reward_mean": _known_mean(rollouts.rewards),
         **{f"reward_mean/{name}": _known_mean(rewards) for name, rewards in parts.items()},
-        "missing_rewards": int((~groups.present).sum()),
-        "zero_variance_share": float(np.mean(groups.lowest == groups.highest)),
-        "signal_share": float(np.mean(sizes.max(1) >= _SIGNAL)),
-        "weight_mean": float(estimate.weights.mean()),
-        "advantage_abs_max": float(sizes.max()),
-        "bounded_share": float(estimate.bounded.mean()),
+        "missing_rewards": int(np.isnan(rollouts.rewards).sum()),
+        **estimate.metrics(rollouts.rewards),
         "entropy": finite(entropies.mean()),
+        "completions": rollouts.rewards.size,
         "completion_tokens": int(rollouts.lengths.sum()),
         "truncated_share": float(rollouts.truncated.mean()),
     }
@@ -45,6 +39,14 @@ def completion_records(step: int, rollouts: Rollouts, estimate: Estimate, cluste
             zip(rollouts.records(), estimate.advantages.ravel().tolist(), strict=True)
         )
     ]
+
+
+def cluster_record(step: int, rewards: Floats, clusters: Integers, estimator: Estimator) -> dict[str, Any]:
+    """The clusters that earned a reward: their mean in this step, and their history after it."""
+    visited = np.unique(clusters[~np.isnan(rewards).all(1)])
+    means = [_known_mean(rewards[clusters == cluster]) for cluster in visited]
+    history = {name: values.tolist() for name, values in estimator.summary(visited).items()}
+    return {"step": step, "clusters": visited.tolist(), "reward": means, **history}
 
 
 def _known_mean(rewards: Floats) -> float | None:

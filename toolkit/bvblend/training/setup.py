@@ -1,21 +1,26 @@
 """From settings to a running loop. All that can be checked is checked before the weights are loaded."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from bvblend import storage
+from bvblend import logs, storage
 from bvblend.codebook import Codebook
-from bvblend.config import ClusterSettings, EstimatorSettings, TrainConfig
-from bvblend.errors import UserError, suggestion
-from bvblend.estimators import ESTIMATORS
+from bvblend.config import EstimatorSettings, TrainConfig
+from bvblend.errors import UserError
+from bvblend.estimators import estimator_class
 from bvblend.evaluation import limited
-from bvblend.policy import ModelFiles, load_trainable, model_fingerprint
+from bvblend.offline import codebook_for
+from bvblend.parallel import Ranks, spread_weights
+from bvblend.policy import ModelFiles, choose_device, load_trainable, model_fingerprint
 from bvblend.problems import read_problems
-from bvblend.records import Problem
+from bvblend.records import Integers, Problem
 from bvblend.rollouts import Sampler, start_engine
 from bvblend.run import Run
 from bvblend.terminal import say, warn
@@ -23,6 +28,7 @@ from bvblend.tokenization import Tokenization
 from bvblend.training.learner import Learner
 from bvblend.training.loop import Loop
 from bvblend.training.step import Trainer
+from bvblend.training.trackers import require_trackers
 from bvblend.verifiers.golds import prepare
 from bvblend.verifiers.scorer import Scorer
 
@@ -41,42 +47,54 @@ def train(config: TrainConfig, problems: Any = None, eval_problems: Any = None) 
     `problems` and `eval_problems` stand in for `config.data` and `config.eval_data`. Each is what `load_problems`
     takes or gives.
     """
-    if config.estimator not in ESTIMATORS:
-        raise UserError(f"There is no estimator {config.estimator!r}. {suggestion(config.estimator, ESTIMATORS)}")
-    with Run(config) as run, Scorer(config) as scorer:
-        config = run.continued(config)
-        codebook = _stored_codebook(config, run)
+    kind, run, (device, dtype) = (
+        estimator_class(config.estimator, config.group_size),
+        Run(config),
+        choose_device(config),
+    )
+    require_trackers(config.log_to)
+    with Ranks.joined(device) as ranks, run if ranks.leads else nullcontext(), Scorer(config) as scorer:
+
+        def require_same(part: str, content_hash: str) -> None:
+            if not ranks.agree(content_hash):
+                raise UserError(f"The ranks do not have the same {part}. Give every machine the same files.")
+            ranks.once(partial(run.require_same, part, content_hash))
+
+        config = config.but(**ranks.once(partial(run.continued, config)))
+        stored = _stored_codebook(config, run) if ranks.leads else None
         posed = prepare(scorer, read_problems(config, problems))
-        run.require_same("data", storage.fingerprint([p.messages, p.answer, p.tests] for p in posed))
+        require_same("data", storage.fingerprint([p.messages, p.answer, p.tests] for p in posed))
         held_out = _held_out(config, eval_problems, scorer, posed)
 
         files = ModelFiles.find(config.model)
         tokenization = Tokenization(files, config)
         posed, longest = tokenization.fitting(posed)
         held_out = tokenization.fitting(held_out)[0] if held_out else []
-        codebook = codebook or _new_codebook(config, posed)
-        run.require_same("codebook", storage.fingerprint(codebook.centroids.tolist()))
-        clusters = codebook.assign([problem.text for problem in posed])
+        codebook = (stored or _new_codebook(config, posed)) if ranks.leads else None
+        num_clusters, clusters = ranks.once(partial(_clusters, config, run, codebook, posed))
 
         alpha = config.lora_alpha or 2.0 * config.lora_rank
         model = load_trainable(files, config, config.lora_rank, alpha, config.seed)
-        run.require_same("model", model_fingerprint(model))
+        require_same("model", model_fingerprint(model))
+        spread = spread_weights(model, ranks, dtype, config.parallel)
         engine = start_engine(model, config, longest)
         config = config.but(
             lr=config.lr or (1e-5 if config.lora_rank else 1e-6),
             lora_alpha=alpha or None,
             max_new_tokens=tokenization.max_new_tokens,
-            precision="bf16" if engine.dtype == torch.bfloat16 else "fp32",
+            precision="bf16" if dtype == torch.bfloat16 else "fp32",
             **vars(engine.budget),
         )
+        if codebook:
+            run.begin(config, codebook)
 
-        run.begin(config, codebook)
-        estimator = ESTIMATORS[config.estimator](codebook.num_clusters, **config.part(EstimatorSettings))
-        sampler = Sampler(engine, tokenization, scorer)
-        Loop(
-            Trainer(config, posed, clusters, sampler, estimator, Learner(engine, config)), run, model, held_out
-        ).train()
-        return TrainResult(run.folder, run.folder / "model", run.read("metrics.jsonl"), run.read("evaluations.jsonl"))
+        estimator = kind(num_clusters, **config.part(EstimatorSettings))
+        sampler, learner = Sampler(engine, tokenization, scorer, ranks), Learner(engine, config, estimator, spread)
+        Loop(Trainer(config, posed, clusters, sampler, estimator, learner), run, model, held_out).train()
+        metrics, evaluations = ranks.once(
+            lambda: [[*logs.read(run.folder, x)] for x in (logs.METRICS, logs.EVALUATIONS)]
+        )
+        return TrainResult(run.folder, run.folder / "model", metrics, evaluations)
 
 
 def _stored_codebook(config: TrainConfig, run: Run) -> Codebook | None:
@@ -88,8 +106,18 @@ def _stored_codebook(config: TrainConfig, run: Run) -> Codebook | None:
 
 def _new_codebook(config: TrainConfig, problems: Sequence[Problem]) -> Codebook:
     say(f"No --codebook was given, so one is built from the training data into {Path(config.out) / 'codebook'}.")
-    names = list(dict.fromkeys(problem.source for problem in problems))
-    return Codebook.build([problem.text for problem in problems], names=names, **config.part(ClusterSettings))
+    return codebook_for(problems, config)
+
+
+def _clusters(
+    config: TrainConfig, run: Run, codebook: Codebook | None, problems: Sequence[Problem]
+) -> tuple[int, Integers]:
+    assert codebook is not None  # the leader has one
+    run.require_same("codebook", codebook.fingerprint)
+    clusters = codebook.assign_for_training([problem.text for problem in problems])
+    if config.ablate_clusters == "shuffled":
+        clusters = np.random.default_rng(config.seed).permutation(clusters)
+    return (1, np.zeros_like(clusters)) if config.ablate_clusters == "one" else (codebook.num_clusters, clusters)
 
 
 def _held_out(config: TrainConfig, given: Any, scorer: Scorer, training: Sequence[Problem]) -> list[Problem]:

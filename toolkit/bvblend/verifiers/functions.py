@@ -16,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from bvblend.config import RewardSettings, reward_name
+from bvblend.config import RewardSettings, name_of
 from bvblend.errors import UserError, brief, suggestion
 from bvblend.records import Problem, Reply
 from bvblend.verifiers.base import Case, Verifier
@@ -36,7 +36,7 @@ class FunctionVerifier(Verifier):
 
     def __init__(self, settings: RewardSettings, function: str | Function) -> None:
         super().__init__(settings)
-        self.name, self.function = reward_name(function), function
+        self.name, self.function = name_of(function), function
         self.step = 0
         self.pool: Workers | None = None
         if isinstance(function, str) and not settings.reward_in_process:

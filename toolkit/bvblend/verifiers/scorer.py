@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from bvblend.config import RewardSettings, reward_name
+from bvblend.config import RewardSettings, name_of
 from bvblend.errors import UserError, suggestion
 from bvblend.records import Floats, Problem
 from bvblend.terminal import say, warn
@@ -33,6 +33,11 @@ class Scores:
     parts: dict[str, Floats]  # each reward by its name, before weighting
     correct: np.ndarray  # [cases], by the first built-in verifier, or else by the first function giving 1 or more
 
+    @classmethod
+    def joined(cls, pieces: Sequence["Scores"]) -> "Scores":
+        parts = {name: np.concatenate([piece.parts[name] for piece in pieces]) for name in pieces[0].parts}
+        return cls(np.concatenate([x.total for x in pieces]), parts, np.concatenate([x.correct for x in pieces]))
+
 
 class Scorer:
     """Use it in a `with` block, which ends its workers."""
@@ -46,7 +51,7 @@ class Scorer:
         self.started: dict[str, Verifier] = {}
         self.warned: set[str] = set()
         for reward in rewards:
-            name, built_in = reward_name(reward), reward in ("auto", *VERIFIERS)
+            name, built_in = name_of(reward), reward in ("auto", *VERIFIERS)
             if isinstance(reward, str) and not built_in and ".py:" not in reward:
                 raise UserError(
                     f"The reward {reward!r} is not {', '.join(VERIFIERS)} or FILE.py:FUNC. "

@@ -2,12 +2,15 @@
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 
 class Interrupts:
     def __init__(self) -> None:
         self.holding = False
+        self.deferrals = 0
         self.pending: BaseException | None = None
         self.before: dict[signal.Signals, Any] = {}
 
@@ -25,11 +28,23 @@ class Interrupts:
 
     def release(self) -> None:
         self.holding = False
-        if self.pending:
-            pending, self.pending = self.pending, None
-            raise pending
+        self._deliver()
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """A block that changes no state of the run, but must not be cut short."""
+        self.deferrals += 1
+        try:
+            yield
+        finally:
+            self.deferrals -= 1
+        self._deliver()
 
     def _take(self, number: int, _: object) -> None:
         self.pending = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
-        if not self.holding:
-            self.release()
+        self._deliver()
+
+    def _deliver(self) -> None:
+        if self.pending and not (self.holding or self.deferrals):
+            pending, self.pending = self.pending, None
+            raise pending

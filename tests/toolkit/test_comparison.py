@@ -1,0 +1,58 @@
+import json
+
+import numpy as np
+import pytest
+from scipy.stats import ttest_rel
+
+from bvblend import CompareConfig, compare
+from bvblend.comparison.statistics import Comparison, Learning, Measure
+from tiny import read_rows, reward_of_first_prompts
+
+
+def test_a_curve_comes_to_its_end_its_area_and_its_first_crossing():
+    run = Learning([0, 100, 300], [0.0, 0.8, 0.4], seconds=5)
+    assert run.measures(0.6) == pytest.approx({"final": 0.4, "area": 160 / 300, "completions": 75, "seconds": 5})
+    assert (run.completions_to(0), run.completions_to(0.9), run.measures(0.9)["completions"]) == (0, None, 300)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_interval_and_the_verdict_are_those_of_the_paired_t_test(seed):
+    baseline, noise = np.random.default_rng(seed).normal(size=(2, 6))
+    values = 10 * baseline + noise + (seed - 5) / 2
+    measure, test = Measure.of("final", values, 10 * baseline), ttest_rel(values, 10 * baseline)
+    assert measure.interval == pytest.approx(tuple(test.confidence_interval()))
+    assert measure.verdict == (
+        "no clear difference" if test.pvalue > 0.05 else "better" if test.statistic > 0 else "worse"
+    )
+
+
+def test_fewer_completions_are_better_and_grpo_is_the_baseline_wherever_it_stands():
+    curves = {"bvblend": [0, 0.5, 0.5], "grpo": [0, 0.25, 0.5]}
+    runs = {name: [Learning([0, 100 + n, 200], x, 1) for n in range(3)] for name, x in curves.items()}
+    verdicts = {name: x.verdict for name, x in Comparison.of(runs).estimators["bvblend"].measures.items()}
+    assert verdicts == {
+        "final": "no clear difference",
+        "area": "better",
+        "completions": "better",
+        "seconds": "no clear difference",
+    }
+
+
+def test_runs_are_paired_on_an_equal_budget_and_a_comparison_resumes(config, tmp_path):
+    settings = config(reward=reward_of_first_prompts, steps=3).model_dump(exclude_unset=True)
+    settings["estimators"] = "grpo,dapo,bvblend:ema_rate=0.5"
+    compare(CompareConfig(**settings, seeds=1))
+    early = (tmp_path / "run/grpo/seed-0/metrics.jsonl").read_text()
+    comparison = compare(CompareConfig(**settings, seeds=2))
+    assert (tmp_path / "run/grpo/seed-0/metrics.jsonl").read_text() == early
+
+    orders = [
+        {tuple(x["row"] for x in read_rows(log)) for log in tmp_path.glob(f"run/*/seed-{n}/completions.jsonl")}
+        for n in (0, 1)
+    ]
+    assert [len(order) for order in orders] == [1, 1]
+    assert orders[0] != orders[1]
+    assert len({row for order in orders for rows in order for row in rows}) == 10  # two problems are held out
+    assert {run.completions[-1] for outcome in comparison.estimators.values() for run in outcome.runs} == {48}
+    assert "ema_rate = 0.5" in (tmp_path / "run/bvblend:ema_rate=0.5/seed-1/config.toml").read_text()
+    assert json.loads((tmp_path / "run/comparison.json").read_text())["baseline"] == "grpo"

@@ -1,0 +1,93 @@
+"""k-means on faiss, the choice of K, and each point's nearest centroid."""
+
+from typing import Any
+
+import numpy as np
+
+from bvblend.records import Floats, Integers
+
+POINTS_PER_CENTROID = 2048  # k-means is fitted on a sample of a corpus that has more
+_ITERATIONS = 25
+_RESTARTS = 3
+_MOST_SPREAD_STARTS = 1024  # k-means++ takes time quadratic in K
+_DISTANCES_AT_ONCE = 2**22
+_CANDIDATES = sorted(k * 2**power for k in (2, 3) for power in range(9))
+_POINTS_PER_AUTO_CLUSTER = 8
+_FRESH_STEPS = 2
+
+
+def fit(points: Floats, clusters: int, seed: int) -> tuple[Floats, dict[str, Any]]:
+    """The tightest of several fits, and all that repeats it. `stability` is how well the others agree with it."""
+    if clusters == 1:
+        return points.mean(0, keepdims=True), {"implementation": "the mean", "seed": seed, "stability": 1.0}
+    import faiss
+
+    seeds = np.random.default_rng(seed).integers(2**31, size=_RESTARTS).tolist()
+    fits = [_kmeans(points, clusters, x, _ITERATIONS) for x in seeds]
+    places = [nearest(points, centroids) for centroids in fits]
+    best = int(np.argmin([distances.sum(dtype=np.float64) for _, distances in places]))
+    agreements = [adjusted_rand(places[best][0], other) for at, (other, _) in enumerate(places) if at != best]
+    implementation = f"faiss {faiss.__version__} on {'GPU' if faiss.get_num_gpus() else 'CPU'}"
+    about = {"implementation": implementation, "seed": seed, "iterations": _ITERATIONS, "restarts": _RESTARTS}
+    about["start"] = "k-means++" if clusters <= _MOST_SPREAD_STARTS else "random"
+    return fits[best], about | {"fitted_prompts": len(points), "stability": float(np.mean(agreements))}
+
+
+def choose_k(points: Floats, prompts_per_step: int, seed: int) -> int:
+    """The K with the largest product of fit and freshness. The points come in random order.
+
+    Fit is the share of held-out points' variance that the centroids explain. Freshness is the chance that a prompt's
+    cluster was visited in the two steps before.
+    """
+    most = min(_FRESH_STEPS * prompts_per_step, len(points) // _POINTS_PER_AUTO_CLUSTER)
+    held_out, fitted = np.split(points, [len(points) // 4])
+    worth = {1: 0.0}
+    for clusters in (k for k in _CANDIDATES if k <= most):
+        assignments, distances = nearest(held_out, _kmeans(fitted, clusters, seed, _ITERATIONS // 2))
+        variance = np.square(held_out - fitted.mean(0)).sum()
+        shares = np.bincount(assignments) / len(assignments)
+        freshness = 1 - shares @ (1 - shares) ** (_FRESH_STEPS * prompts_per_step)
+        worth[clusters] = float((variance - distances.sum()) * freshness)
+    return max(worth, key=worth.__getitem__)
+
+
+def nearest(points: Floats, centroids: Floats, tails: Floats | None = None) -> tuple[Integers, Floats]:
+    """Each point's nearest centroid, and the squared Euclidean distance to it. `tails` are its last coordinates."""
+    assignments, distances = np.empty(len(points), dtype=np.int64), np.empty(len(points), dtype=np.float32)
+    exact = centroids.astype(np.float64)  # so that a near tie does not depend on which points come together
+    norms, rows = np.square(exact).sum(1), max(1, _DISTANCES_AT_ONCE // max(centroids.shape))
+    for start in range(0, len(points), rows):
+        part = slice(start, start + rows)
+        whole = points[part] if tails is None else np.hstack([points[part], tails[part]])
+        assignments[part] = (norms - 2 * (whole @ exact.T)).argmin(1)
+        distances[part] = np.square(whole - centroids[assignments[part]]).sum(1)
+    return assignments, distances
+
+
+def adjusted_rand(first: Integers, second: Integers) -> float:
+    """1 for the same partition, and about 0 for unrelated ones (Hubert and Arabie, 1985)."""
+
+    def pairs(labels: Integers) -> float:
+        sizes = np.unique(labels, return_counts=True)[1].astype(np.float64)
+        return float(sizes @ (sizes - 1))
+
+    in_first, in_second, in_both = pairs(first), pairs(second), pairs(first * (second.max() + 1) + second)
+    chance = in_first * in_second / (len(first) * (len(first) - 1))
+    room = (in_first + in_second) / 2 - chance
+    return (in_both - chance) / room if room else 1.0
+
+
+def _kmeans(points: Floats, clusters: int, seed: int, iterations: int) -> Floats:
+    import faiss
+    from sklearn.cluster import kmeans_plusplus
+
+    limits = {"min_points_per_centroid": 1, "max_points_per_centroid": POINTS_PER_CENTROID}
+    kmeans = faiss.Kmeans(
+        points.shape[1], clusters, niter=iterations, seed=seed, gpu=faiss.get_num_gpus() > 0, **limits
+    )
+    # faiss starts from random points, and then often splits one family of prompts and joins two others.
+    start = None
+    if clusters <= _MOST_SPREAD_STARTS:
+        start = kmeans_plusplus(points[: max(2048, 8 * clusters)], clusters, random_state=seed)[0]
+    kmeans.train(points, init_centroids=start)
+    return np.asarray(kmeans.centroids)

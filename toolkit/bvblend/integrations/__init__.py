@@ -1,0 +1,1 @@
+"""BV-Blend and the verifiers inside other trainers. `trl` and `verl` each need their extra."""

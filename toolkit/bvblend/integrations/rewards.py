@@ -1,0 +1,75 @@
+"""The verifiers as reward functions of TRL and verl. Neither needs to be installed."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bvblend.config import ScoreConfig
+from bvblend.problems.cells import reply_of
+from bvblend.problems.columns import Layout
+from bvblend.problems.rows import problems_of
+from bvblend.problems.sources import Table
+from bvblend.records import Reply
+from bvblend.verifiers.golds import no_gold
+from bvblend.verifiers.scorer import Scorer
+
+
+class Reward:
+    """A reward function for TRL. It finds the gold among the data's columns, as the commands do.
+
+    A reply that the token limit cut off counts only if it marks its answer. `BVBlendTrainer` tells it the limit.
+    Without one it cannot know which were cut off, so every reply must mark its answer.
+    """
+
+    def __init__(self, reward: str = "auto", max_completion_length: int | None = None, **settings: Any) -> None:
+        self.__name__ = f"bvblend_{reward}"  # TRL logs a function's mean under its name
+        self.settings, self.limit = ScoreConfig(reward=[reward], **settings), max_completion_length
+        self.scorer, self.lock = Scorer(self.settings), threading.Lock()
+        weakref.finalize(self, self.scorer.__exit__)
+
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], completion_ids: Sequence[Any], **columns: Any
+    ) -> list[float | None]:
+        columns = {name: values for name, values in columns.items() if isinstance(values, list)} | {"prompt": prompts}
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        texts = [x if isinstance(x, str) else reply_of(x, "TRL's batch", "completion") for x in completions]
+        lengths = map(len, completion_ids)
+        replies = [Reply(x, n >= self.limit) if self.limit else _marked(x) for x, n in zip(texts, lengths, strict=True)]
+        return self.score(rows, replies)
+
+    def score(self, rows: list[dict[str, Any]], replies: list[Reply]) -> list[float | None]:
+        table = Table("The trainer's batch", ((n, {"row": n, **row}) for n, row in enumerate(rows, 1)))
+        problems = problems_of(table, Layout.for_checking(table, self.settings), self.settings)
+        usable = [index for index, problem in enumerate(problems) if self.scorer.can_score(problem)]
+        if not usable:
+            raise no_gold(problems[0])
+        rewards = np.full(len(rows), np.nan)
+        with self.lock:
+            rewards[usable] = self.scorer.score([(problems[index], replies[index]) for index in usable]).total
+        return [None if np.isnan(reward) else reward for reward in rewards.tolist()]
+
+
+def _marked(text: str) -> Reply:
+    """A reply whose last line is whole, but that counts only by a marked answer."""
+    return Reply(f"{text}\n", truncated=True)
+
+
+_shared_reward = cache(Reward)
+
+
+def compute_score(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: Any = None,
+    reward: str = "auto",
+    marked_only: bool = True,
+    **_: Any,
+) -> float | None:
+    """A reward function for verl, which does not say whether a reply was cut off. So it must mark its answer."""
+    row = {"tests" if reward == "code" else "ground_truth": ground_truth}
+    return _shared_reward(reward).score([row], [_marked(solution_str) if marked_only else Reply(solution_str)])[0]

@@ -1,0 +1,100 @@
+"""The page of one run, or of several drawn together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from bvblend import logs, storage
+from bvblend.report.charts import Chart, Curve, HeatMap, chart, colour, heat_map
+from bvblend.report.pages import write_page
+
+_SAMPLED_GROUPS = 6
+_SHOWN_COMPLETIONS = 8  # of a group
+_DETAILED_RUNS = 12
+# A title, a note, the metric of the solid line, and that of a dashed one.
+_CHARTS = [
+    ("Reward", "Mean over a step's completions.", "reward_mean", None),
+    ("Held-out accuracy", "On the evaluation data.", "accuracy", None),
+    (
+        "Groups with equal rewards",
+        "Dashed: their share of all groups. Solid: the share that had equal rewards and got a signal all the same, "
+        "which under GRPO is 0.",
+        "rescued_share",
+        "zero_variance_share",
+    ),
+    ("Entropy", "Of the sampled tokens' distributions, in nats.", "entropy", None),
+    ("Completion length", "Mean, in tokens.", "length", None),
+    ("Cut off", "Share of the completions that hit the token limit.", "truncated_share", None),
+    ("Weight of the history", "Mean over a step's groups. At 0 the method is GRPO.", "weight_mean", None),
+    ("KL to the starting model", "Mean over tokens.", "kl", None),
+]
+
+
+@dataclass(frozen=True)
+class RunView:
+    name: str
+    colour: str
+    settings: dict[str, Any]
+    metrics: list[dict[str, Any]]
+    evaluations: list[dict[str, Any]]
+    heat: HeatMap | None
+    groups: list[list[dict[str, Any]]]
+
+    @classmethod
+    def of(cls, folder: Path, name: str, number: int) -> "RunView":
+        settings, metrics = logs.stored_settings(folder), list(logs.read(folder, logs.METRICS))
+        for line in metrics:
+            line["length"] = line["completion_tokens"] / line["completions"]
+        detailed = number < _DETAILED_RUNS
+        heat = heat_map("Reward by cluster and step", logs.cluster_history(folder), "reward") if detailed else None
+        evaluations, groups = list(logs.read(folder, logs.EVALUATIONS)), _sampled_groups(folder) if detailed else []
+        return cls(name, colour(number), settings, metrics, evaluations, heat, groups)
+
+    def curve(self, metric: str) -> Curve:
+        lines = self.evaluations if metric == "accuracy" else self.metrics
+        return [line["step"] for line in lines], [line.get(metric) for line in lines]
+
+    def total(self, metric: str) -> float:
+        return sum(line[metric] for line in self.metrics)
+
+    def count_groups(self, share: str | None = None) -> int:
+        completions = sum(line["completions"] * (line[share] if share else 1) for line in self.metrics)
+        return round(completions / self.settings["group_size"])
+
+    @property
+    def times(self) -> dict[str, float]:
+        sampling, scoring = self.total("sampling_seconds"), self.total("scoring_seconds")
+        evaluating = sum(line["seconds"] for line in self.evaluations)
+        training = self.total("seconds") - sampling - scoring
+        return {"sampling": sampling, "scoring": scoring, "training": training, "evaluating": evaluating}
+
+
+def report(runs: Sequence[str | Path], html: str | Path) -> None:
+    storage.require_vacant(Path(html))
+    write_runs_page([logs.run_folder(run) for run in runs], Path(html))
+
+
+def write_runs_page(folders: Sequence[Path], path: Path) -> None:
+    resolved = [folder.resolve() for folder in folders]
+    # The fewest last parts of the paths that tell the runs apart: a page is shared, and a home folder is private.
+    depth = next(n for n in range(1, 999) if len({folder.parts[-n:] for folder in resolved}) == len(set(resolved)))
+    runs = [RunView.of(folder, "/".join(folder.parts[-depth:]), number) for number, folder in enumerate(resolved)]
+    write_page(path, "runs.html", runs=runs, figures=[x for spec in _CHARTS if (x := _chart(runs, *spec))])
+
+
+def _chart(runs: list[RunView], title: str, note: str, solid: str, dashed: str | None) -> Chart | None:
+    metrics = [metric for metric in (dashed, solid) if metric]
+    return chart(title, note, [(run.name, run.colour, x == dashed, run.curve(x)) for run in runs for x in metrics])
+
+
+def _sampled_groups(folder: Path) -> list[list[dict[str, Any]]]:
+    """Whole groups from evenly spaced places in the log, which may be too large to read through."""
+    size, found = (folder / logs.COMPLETIONS).stat().st_size, {}
+    for number in range(_SAMPLED_GROUPS):
+        lines = logs.read(folder, logs.COMPLETIONS, size * number * 19 // (20 * (_SAMPLED_GROUPS - 1)))
+        groups = groupby(lines, lambda line: (line["step"], line["group"]))
+        for key, group in islice(groups, bool(number), bool(number) + 1):  # an offset falls inside a group
+            found[key] = list(islice(group, _SHOWN_COMPLETIONS))
+    return list(found.values())
