@@ -140,7 +140,13 @@ class Codebook:
             save_file({name: getattr(self, name) for name in _ARRAYS}, stage / "arrays.safetensors")
             storage.write_json_lines(stage / "prompts.jsonl", self.prompts)
             parts = {"encoder": asdict(self.encoder), "wrappings": asdict(self.wrappings)}
-            about = {"clusters": self.num_clusters, **parts, "length_scale": self.length_scale, "corpus": self.corpus, "kmeans": self.kmeans}
+            about = {
+                "clusters": self.num_clusters,
+                **parts,
+                "length_scale": self.length_scale,
+                "corpus": self.corpus,
+                "kmeans": self.kmeans,
+            }
             checksums = {name: storage.checksum(stage / name) for name in _FILES}
             storage.write_manifest(stage / "codebook.json", about | {"checksums": checksums})
 

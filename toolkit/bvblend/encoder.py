@@ -152,5 +152,8 @@ class Embeddings:
             raise UserError(f"There is no file {path}. Make it with `bvblend embed DATA --out {path}`.")
         with storage.reading(path, "Make it again with `bvblend embed`."), safe_open(path, "numpy") as file:
             about = storage.parse_manifest(file.metadata()["bvblend"], path)
-            parts: dict[str, Any] = {"encoder": Encoder(**about["encoder"]), "wrappings": Wrappings(**about["wrappings"])}
+            parts: dict[str, Any] = {
+                "encoder": Encoder(**about["encoder"]),
+                "wrappings": Wrappings(**about["wrappings"]),
+            }
             return cls(file.get_tensor("embeddings"), **about | parts)
