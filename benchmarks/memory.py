@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from random_models import random_questions, save_random_model
+from random_models import random_questions, save_questions, save_random_model
 from workloads import hash_reward, measure, one_cluster, peak_gb, report
 
 # The model's shape, prompts, new tokens and steps. Groups are of 8.
@@ -42,13 +42,36 @@ def run(shape: str, prompts: int, new_tokens: int, steps: int) -> None:
     report(peak_gb=peak_gb(), seconds=last["seconds"], tokens=last["completion_tokens"], resident=resident)
 
 
+def corpus(prompts: int) -> None:
+    """The encoder is a random table of 384 dimensions, since a real one would take an hour here."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+    from transformers import AutoTokenizer
+
+    from bvblend.config import CodebookConfig
+    from bvblend.offline import build_codebook
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        table = StaticEmbedding(
+            AutoTokenizer.from_pretrained(save_random_model("tiny", folder / "a")), embedding_dim=384
+        )
+        SentenceTransformer(modules=[table]).save(str(folder / "encoder"))
+        data = save_questions(random_questions(prompts, 16), folder / "data.jsonl")
+        build_codebook(CodebookConfig(data=data, out=folder / "codebook", encoder=folder / "encoder"))
+        sizes = f"embeddings {prompts * 1536 / 1e9:.2f} GB, file {data.stat().st_size / 1e9:.2f} GB"
+        print(f"{prompts:,} prompts: {peak_gb():.2f} GB; {sizes}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["growth", "soak", "one"])
+    parser.add_argument("what", choices=["growth", "soak", "corpus", "one"])
     parser.add_argument("sizes", nargs="*")
     args = parser.parse_args()
     if args.what == "one":
         run(args.sizes[0], *map(int, args.sizes[1:]))
+    elif args.what == "corpus":
+        corpus(int(args.sizes[0]))
     elif args.what == "soak":
         resident = measure("memory.py", "one", *SOAK)["resident"]
         print(*(f"step {step}: {resident[step - 1]:.3f} GB" for step in (100, 500, 1000, 1500, 2000)), sep="\n")

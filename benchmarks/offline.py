@@ -41,12 +41,13 @@ def main() -> None:
         plain = seconds(__file__, args.data, "--plain", f"{folder}/plain.npy")
         build = ["-m", "bvblend_cli", "build-codebook", args.data]
         ours = seconds(*build, "--out", f"{folder}/a")
-        seconds("-m", "bvblend_cli", "embed", args.data, "--out", f"{folder}/e")
+        same = seconds("-m", "bvblend_cli", "embed", args.data, "--out", f"{folder}/e", "--plain-codebook")
         again = seconds(*build, "--out", f"{folder}/b", "--embeddings", f"{folder}/e", "--clusters", 64)
+        same += seconds(*build, "--out", f"{folder}/c", "--embeddings", f"{folder}/e", "--clusters", 16)
         gap = np.abs(np.load(f"{folder}/plain.npy") - load_file(f"{folder}/e")["embeddings"]).max()
-    print(
-        f"plain script {plain:.0f} s, build-codebook {ours:.0f} s: {plain / ours:.1f}x. Largest difference {gap:.1e}."
-    )
+    print(f"plain script {plain:.0f} s; build-codebook {ours:.0f} s, {plain / ours:.1f}x")
+    print(f"embed --plain-codebook and then build-codebook {same:.0f} s, {plain / same:.1f}x")
+    print(f"Those embeddings differ from the script's by at most {gap:.1e}")
     print(f"K = 64 from saved embeddings: {again:.1f} s")
 
 

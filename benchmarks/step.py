@@ -11,7 +11,7 @@ from statistics import geometric_mean, mean
 from workloads import MODEL, measure
 
 WORKLOADS = ["short", "long", "few-shot"]
-TRL_ROWS = [1, 2]  # the two fastest that --search found; they are close, so each run times both
+TRL_ROWS = [1]  # the fastest that --search found
 SEARCHED = [
     *(["--rows", rows] for rows in (1, 2, 4, 8)),
     ["--rows", 8, "--checkpointing"],

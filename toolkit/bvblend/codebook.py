@@ -29,7 +29,7 @@ _FILES = ("arrays.safetensors", "prompts.jsonl")
 
 @dataclass(frozen=True, eq=False)
 class Codebook:
-    """A prompt's point is the embedding of its task, which is the prompt less its wrappings, and then its log length."""
+    """A prompt's point is the embedding of its task (the prompt less its wrappings), and then its log length."""
 
     centroids: Floats  # [clusters, dimensions]
     prompts: Sequence[str]  # the corpus

@@ -87,10 +87,12 @@ def _distinguishing_words(clusters: list[list[str]]) -> list[list[str]]:
     everywhere, total = Counter[str](), sum(map(len, clusters))
     for inside in counts:
         everywhere.update(inside)
-    found = []
+    found, word_count = [], everywhere.total()
     for inside, texts in zip(counts, clusters, strict=True):
         p = np.array([*inside.values()]) / len(texts)
         q = (np.array([everywhere[word] - count for word, count in inside.items()]) + 1) / (total - len(texts) + 1)
+        # A cluster of long prompts holds every common word more often.
+        q *= max(1, inside.total() * total / len(texts) / max(1, word_count))
         scored = sorted(zip(np.where(p > 2 * q, -p * np.log(p / q), 0), inside, strict=True))
         found.append([word for score, word in scored[:_WORDS] if score])
     return found

@@ -51,5 +51,5 @@ def _verdict(share: float, p_value: float) -> str:
             "These rewards show no useful dependence on the clusters: "
             "expect no more from this codebook than from a single cluster."
         )
-    strength = "weakly" if share < 0.05 else "moderately" if share < 0.25 else "strongly"
+    strength = "weakly" if share < 0.1 else "moderately" if share < 0.3 else "strongly"
     return f"The clusters {strength} predict reward: they explain {share:.0%} of the variance between problems."

@@ -17,13 +17,7 @@ _DETAILED_RUNS = 12
 _CHARTS = [
     ("Reward", "Mean over a step's completions.", "reward_mean", None),
     ("Held-out accuracy", "On the evaluation data.", "accuracy", None),
-    (
-        "Groups with equal rewards",
-        "Dashed: their share of all groups. Solid: the share that had equal rewards and got a signal all the same, "
-        "which under GRPO is 0.",
-        "rescued_share",
-        "zero_variance_share",
-    ),
+    ("Equal-reward groups", "Dashed: all. Solid: those given a signal.", "rescued_share", "zero_variance_share"),
     ("Entropy", "Of the sampled tokens' distributions, in nats.", "entropy", None),
     ("Completion length", "Mean, in tokens.", "length", None),
     ("Cut off", "Share of the completions that hit the token limit.", "truncated_share", None),
