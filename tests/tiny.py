@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import zlib
 from pathlib import Path
 
@@ -18,6 +19,14 @@ from bvblend.storage import fingerprint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 needs_shared = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the public data sets are not beside the checkout")
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import asdict
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -166,6 +167,8 @@ def demo(
 def main() -> None:
     if not sys.stderr.isatty():  # a log file has no use for the bars of downloads
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, TextIOWrapper):  # as standard error does, for a terminal that lacks a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except UserError as error:

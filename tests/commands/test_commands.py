@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from bvblend import Codebook
 from bvblend_cli.app import main
-from tiny import save_tiny, tiny_model, write_rows
+from tiny import planted, save_tiny, tiny_model, write_rows
 
 
 @pytest.fixture
@@ -150,3 +151,9 @@ def test_light_commands_import_no_model_library(parts, tmp_path):
         }
         assert "typer" in imported
         assert not imported & {"torch", "transformers", "datasets", "sympy", "faiss"}
+
+
+def test_a_terminal_without_a_character_gets_its_escape(tmp_path):
+    planted([[0]], ["Zürich"]).save(tmp_path / "codebook")
+    command = [sys.executable, "-m", "bvblend_cli", "inspect-clusters", tmp_path / "codebook"]
+    assert b"Z\\xfcrich" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from bvblend import CompareConfig, compare
+from bvblend import CompareConfig, UserError, compare, train
 from bvblend.comparison.statistics import Comparison, Learning, Measure
 from tiny import read_rows, reward_of_first_prompts
 
@@ -56,3 +56,9 @@ def test_runs_are_paired_on_an_equal_budget_and_a_comparison_resumes(config, tmp
     assert {run.completions[-1] for outcome in comparison.estimators.values() for run in outcome.runs} == {48}
     assert "ema_rate = 0.5" in (tmp_path / "run/bvblend:ema_rate=0.5/seed-1/config.toml").read_text()
     assert json.loads((tmp_path / "run/comparison.json").read_text())["baseline"] == "grpo"
+
+
+def test_a_run_is_not_taken_for_a_comparison_to_resume(config):
+    train(config())
+    with pytest.raises(UserError, match="already exists"):
+        compare(CompareConfig(**config().model_dump(exclude_unset=True)))

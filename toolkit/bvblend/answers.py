@@ -12,6 +12,7 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 # What may stand between two boxes that give one answer together, such as two roots or a row of guesses.
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\] ,;]|\\q?quad|\\text\{|\}|and|or|maybe|perhaps|[a-z](?:_\d)? ?=)*+")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+([^\n]*)")
+_MORE_HASHES = re.compile(r"#{4,}+")
 _JSON_FIELD = re.compile(r'"(?:final_?)?answer"\s?:\s?(?:"([^"]{0,1000})"|([-\w.]{1,1000})(?=\s?[,}]))', re.IGNORECASE)
 _HEADING = re.compile(r"(?:\d+[.)] +)?[*_]*[^\W\d]")
 _PHRASE = re.compile(
@@ -126,7 +127,7 @@ def _in_json(text: str) -> Marked | None:
 def _hashed(text: str, truncated: bool) -> Marked | None:
     last = len(text.rstrip())
     for line in reversed(list(_HASHES.finditer(text))):
-        content = line[1].strip()
+        content = _MORE_HASHES.split(line[1])[-1].strip()
         is_heading = line.end() < last and len(content) > 1 and _HEADING.match(content)  # Markdown's, as "#### Step 2"
         if content and not is_heading and not (truncated and line.end() == len(text)):
             return replace(marked_answer(content) or Marked(content, False, 0), end=line.end())

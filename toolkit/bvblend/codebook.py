@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,10 @@ class Codebook:
     @property
     def fingerprint(self) -> str:
         return storage.fingerprint(self.centroids.tolist())
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {self.wrappings.task(prompt): row for row, prompt in enumerate(self.prompts)}
 
     @classmethod
     def build(
@@ -113,8 +118,7 @@ class Codebook:
         """Each prompt's cluster, and whether it is far: farther from every centroid than 95% of the corpus is."""
         _require_texts(prompts)
         tasks = [self.wrappings.task(prompt) for prompt in prompts]
-        asked = set(tasks)
-        rows = {task: row for row, task in enumerate(map(self.wrappings.task, self.prompts)) if task in asked}
+        rows = {task: self._rows[task] for task in tasks if task in self._rows}
         assignments, distances = self.assignments, self.distances
         if new := [task for task in dict.fromkeys(tasks) if task not in rows]:
             rows.update((task, row) for row, task in enumerate(new, len(assignments)))

@@ -1,6 +1,5 @@
 import json
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from bvblend.integrations.rewards import compute_score
 from bvblend.integrations.trl import BVBlendTrainer, Reward
 from bvblend.loss import token_weights
 from in_trl import arguments, recording
-from tiny import hash_reward, read_rows
+from tiny import TORCHRUN, hash_reward, read_rows
 
 Trainer = recording(BVBlendTrainer)
 
@@ -53,17 +52,7 @@ def test_advantages_are_the_estimators_across_evaluations_and_a_resume(parts, tm
 
 
 def test_two_processes_share_one_history(parts, tmp_path):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    subprocess.run([*launch, in_trl.__file__, json.dumps(parts), tmp_path], check=True)
+    subprocess.run([*TORCHRUN, in_trl.__file__, json.dumps(parts), tmp_path], check=True)
     assert len(list(tmp_path.glob("rank-*.jsonl"))) == 2
     assert replayed(parts, tmp_path) == saved_history(tmp_path, 4)
 

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from safetensors.torch import load_file
 import kills
 from bvblend import train
 from bvblend.checkpoint import load_newest_checkpoint
-from tiny import failing_reward, read_rows, reward_of_first_prompts
+from tiny import TORCHRUN, failing_reward, read_rows, reward_of_first_prompts
 
 MODES = ["replicate", "shard"]
 
@@ -124,19 +123,9 @@ def test_an_error_in_one_ranks_reward_reaches_the_leader_which_saves(config):
 
 
 def test_torchrun_prints_one_result(parts, tmp_path):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
     flags = ["--model", parts["model"], "--codebook", parts["codebook"], "--steps", "2", "--max-new-tokens", "4"]
     command = [
-        *launch,
+        *TORCHRUN,
         "-m",
         "bvblend_cli",
         "train",

@@ -245,3 +245,11 @@ def test_every_real_gold_scores_against_itself():
     with Scorer(RewardSettings()) as scorer:
         rewards = scorer.score([(problem, Reply(rf"So it is $\boxed{{{problem.answer}}}$.")) for problem in problems])
     assert [problem.answer for problem, reward in zip(problems, rewards.total, strict=True) if reward != 1] == []
+
+
+@pytest.mark.parametrize(
+    "mark", ["#### ", "####x", "<answer>", "<answer>#### ", "\\boxed{", "Answer: ", "{", "\\text{", "("]
+)
+def test_a_model_that_repeats_a_mark_without_end_gets_a_verdict(check, mark):
+    for verifier in ("math", "choice", "exact"):
+        assert check(verifier, "7", mark * 5000 + "8</answer>") == 0

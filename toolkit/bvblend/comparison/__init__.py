@@ -35,7 +35,8 @@ def compare(config: CompareConfig, problems: Any = None, eval_problems: Any = No
     arms = dict(_arm(config, given) for given in config.estimators)
     if len(arms) != len(config.estimators) or len(arms) < 2:
         raise UserError("Give two or more different --estimators, as in grpo,bvblend.")
-    if not (out / "codebook" / "codebook.json").is_file() and not any(out.glob("*/seed-*/run.json")):
+    begun = {path.name for path in out.glob("[!.]*")} == {"codebook"} or any(out.glob("*/seed-*"))
+    if not begun:
         storage.require_vacant(out)
 
     problems = read_problems(config, problems)
