@@ -1,38 +1,48 @@
-"""Each rank's peak memory in tiny steps of SmolLM2-135M-Instruct on a CPU, beside the estimate in docs/scale.md."""
+"""What a rank holds after a backward pass of SmolLM2-135M-Instruct on a CPU, beside the estimate in docs/scale.md."""
 
+import gc
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from workloads import MODEL, hash_reward, one_cluster, peak_gb
+import torch
+
+from bvblend import TrainConfig, train
+from bvblend.training.learner import Learner
+from workloads import MODEL, hash_reward, one_cluster
 
 WEIGHTS, ADAPTER = 134.5e6, 4.9e6
 # Ranks, mode and LoRA rank, and the bytes that the estimate gives in fp32.
 CASES = {
     (1, "replicate", 16): 4 * WEIGHTS + 16 * ADAPTER,
     (2, "replicate", 0): 16 * WEIGHTS,
-    (4, "shard", 0): (4 + 4 + 12 / 4) * WEIGHTS,
+    (2, "shard", 0): (4 + 4 + 12 / 2) * WEIGHTS,
 }
 
 
+def tensor_gb() -> float:
+    """What live tensors hold. Resident memory would add the CPU allocator's waste, which a GPU does not share."""
+    storages = [x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) / 1e9
+
+
 def run(folder: Path, mode: str, lora_rank: int) -> None:
-    from bvblend import TrainConfig, train
+    gradient, held = Learner.gradient, []
 
-    peaks = [peak_gb()]  # after the imports
+    def watched(*arguments: object) -> dict:
+        figures = gradient(*arguments)
+        held.append(tensor_gb())
+        return figures
 
-    def reward(completions: list) -> list[float]:
-        peaks.append(peak_gb())  # the last is from before the save, which gathers the whole state on the leader
-        return hash_reward(completions)
-
-    sizes = {"steps": 3, "prompts_per_step": 4, "group_size": 2, "max_new_tokens": 2, "lora_rank": lora_rank}
-    config = TrainConfig(
-        model=MODEL, out=folder / "run", codebook=folder / "codebook", reward=reward, parallel=mode, **sizes
-    )
-    train(config.but(device="cpu", chat_template=False), [{"prompt": [{"role": "user", "content": "Count to ten."}]}])
+    Learner.gradient = watched
+    sizes = {"steps": 2, "prompts_per_step": 1, "group_size": 2, "max_new_tokens": 2, "lora_rank": lora_rank}
+    parts = {"model": MODEL, "out": folder / "run", "codebook": folder / "codebook", "reward": hash_reward}
+    config = TrainConfig(parallel=mode, device="cpu", chat_template=False, **parts, **sizes)
+    train(config, [{"prompt": [{"role": "user", "content": "Count to ten."}]}])
     if os.environ["RANK"] == "0":
-        print(f"{peaks[-1] - peaks[0]:.2f}")
+        print(f"{held[-1]:.2f}")
 
 
 def main() -> None:
