@@ -58,7 +58,8 @@ def test_a_run_holds_what_the_contract_says(config, parts):
     assert (stored["lr"], stored["lora_alpha"], stored["precision"]) == (1e-5, 8, "fp32")
     assert TrainConfig(**stored).micro_batch_tokens > 0
     np.testing.assert_array_equal(Codebook.load(result.run).centroids, Codebook.load(parts["codebook"]).centroids)
-    assert {file.suffix for file in result.run.rglob("*.*")} <= {".json", ".jsonl", ".toml", ".safetensors", ".jinja"}
+    kinds = {file.suffix for file in result.run.rglob("*.*")}
+    assert kinds == {".json", ".jsonl", ".toml", ".safetensors", ".jinja", ".html"}
 
 
 def test_logged_advantages_are_the_estimators_from_the_history_before_each_step(config, parts):
