@@ -1,13 +1,11 @@
 """What a rank holds after a backward pass of SmolLM2-135M-Instruct on a CPU, beside the estimate in docs/scale.md."""
 
-import gc
+import ctypes
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-import torch
 
 from bvblend import TrainConfig, train
 from bvblend.training.learner import Learner
@@ -22,18 +20,24 @@ CASES = {
 }
 
 
-def tensor_gb() -> float:
-    """What live tensors hold. Resident memory would add the CPU allocator's waste, which a GPU does not share."""
-    storages = [x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) / 1e9
+class Heap(ctypes.Structure):
+    _fields_ = (("counts", 10 * ctypes.c_size_t),)  # glibc's `struct mallinfo2`
+
+
+def allocated_gb() -> float:
+    """What is allocated and not freed. Resident memory would add the holes in the heap, which are a CPU's alone."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Heap
+    counts = mallinfo().counts
+    return (counts[4] + counts[7]) / 1e9  # in mappings of their own, and in the heap
 
 
 def run(folder: Path, mode: str, lora_rank: int) -> None:
-    gradient, held = Learner.gradient, []
+    gradient, held = Learner.gradient, [allocated_gb()]
 
     def watched(*arguments: object) -> dict:
         figures = gradient(*arguments)
-        held.append(tensor_gb())
+        held.append(allocated_gb())
         return figures
 
     Learner.gradient = watched
@@ -42,7 +46,7 @@ def run(folder: Path, mode: str, lora_rank: int) -> None:
     config = TrainConfig(parallel=mode, device="cpu", chat_template=False, **parts, **sizes)
     train(config, [{"prompt": [{"role": "user", "content": "Count to ten."}]}])
     if os.environ["RANK"] == "0":
-        print(f"{held[-1]:.2f}")
+        print(f"{held[-1] - held[0]:.2f}")
 
 
 def main() -> None:
