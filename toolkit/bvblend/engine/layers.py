@@ -31,10 +31,12 @@ class Adapter(NamedTuple):
 
 
 def training_forwards(model: nn.Module) -> Forwards:
-    forwards = _product_forwards(model)
+    forwards = linear_forwards(model)
+    for layer, (base, down, up, scale) in _plain_lora(model).items():
+        forwards[layer] = partial(_adapted, forwards[base], down, up, scale)
     for module in model.modules():
         if _code(module.forward) == _code(LlamaRMSNorm.forward):
-            forwards[module] = partial(remade, module.forward)
+            forwards[module] = partial(remade, partial(_normed, module))
         elif _code(module.forward) == _code(LlamaMLP.forward):
             forwards[module] = partial(_gated, module)
     return forwards
@@ -46,21 +48,19 @@ def _code(method: Any) -> tuple[bytes, tuple[str, ...]] | None:
     return code and (code.co_code, code.co_names)
 
 
+def _normed(norm: Any, x: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):  # the kernel sums in fp32 by itself
+        return functional.rms_norm(x.to(norm.weight.dtype), norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
 def _gated(mlp: Any, x: Tensor) -> Tensor:
     return mlp.down_proj(remade(torch.mul, remade(mlp.act_fn, mlp.gate_proj(x)), mlp.up_proj(x)))
-
-
-def _product_forwards(model: nn.Module) -> Forwards:
-    forwards = linear_forwards(model)
-    for layer, (base, down, up, scale) in _plain_lora(model).items():
-        forwards[layer] = partial(_adapted, forwards[base], down, up, scale)
-    return forwards
 
 
 @contextmanager
 def sampling_forwards(model: nn.Module, dtype: torch.dtype) -> Iterator[Forwards]:
     """Forwards on weights laid out for decoding. They are made anew for each batch, so they cannot lag the policy."""
-    forwards, adapters = _product_forwards(model), _plain_lora(model)
+    forwards, adapters = training_forwards(model), _plain_lora(model)
     # A frozen weight can move only if nothing else reads it, as a tied embedding or DoRA does.
     readers: Counter[Tensor] = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
 
@@ -104,7 +104,7 @@ def _joined(layers: list[Any], adapters: dict[nn.Module, Adapter], dtype: torch.
             result = product(x.flatten(0, -2))
             if downs:
                 result, low = result.split([sum(sizes), len(up)], dim=1)
-                result = torch.addmm(result, low, up)
+                result.addmm_(low, up)
             waiting.update(enumerate((x, part) for part in result.view(*x.shape[:-1], -1).split(sizes, dim=-1)))
         return waiting.pop(index)[1]
 
