@@ -1,19 +1,36 @@
-"""Settings of glibc's allocator, under which a CPU step reuses its memory. Other C libraries are left alone."""
+"""Settings of glibc's allocator, under which a CPU step reuses its memory. Other C libraries are left alone.
+
+They hold for the whole process.
+"""
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _MAX_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD = 1, -1, -3  # from malloc.h
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_LARGEST_IN_HEAP = 2**25  # as far as glibc raises the threshold by itself
 
 
 def tune_heap() -> None:
-    """This holds for the whole process.
-
-    By default, small free blocks are never joined to their neighbours, so the holes that tensors leave are a few
+    """By default, small free blocks are never joined to their neighbours, so the holes that tensors leave are a few
     bytes too small for the next ones; and the top of the heap goes back to the system, to be faulted in again.
     """
-    if _GLIBC:
-        for setting, value in {_MAX_FAST_BIN: 0, _TRIM_THRESHOLD: 2**30, _MMAP_THRESHOLD: 2**25}.items():
-            _GLIBC.mallopt(setting, value)
-        _GLIBC.malloc_trim(0)  # the heaps of the threads that loaded the model are never used again
+    _call("mallopt", _MAX_FAST_BIN, 0)
+    _call("mallopt", _TRIM_THRESHOLD, 2**30)
+    _call("malloc_trim", 0)
+
+
+@contextmanager
+def outside_heap() -> Iterator[None]:
+    """Tensors made here go back to the system once freed. In a loading thread's heap, nothing would reuse them."""
+    _call("mallopt", _MMAP_THRESHOLD, 2**17)
+    try:
+        yield
+    finally:
+        _call("mallopt", _MMAP_THRESHOLD, _LARGEST_IN_HEAP)
+
+
+def _call(function: str, *arguments: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        getattr(ctypes.CDLL(None), function)(*arguments)

@@ -17,6 +17,7 @@ from transformers.utils import cached_file
 from bvblend import storage
 from bvblend.config import ModelSettings
 from bvblend.errors import UserError
+from bvblend.heap import outside_heap
 from bvblend.hub import absolute, loading
 from bvblend.terminal import say
 
@@ -60,7 +61,7 @@ def choose_device(settings: ModelSettings) -> tuple[torch.device, torch.dtype]:
 
 def load_model(files: ModelFiles, settings: ModelSettings, dtype: torch.dtype, trainable: bool = False) -> Any:
     """The model on the CPU, with its adapter if it has one. It is in evaluation mode for good: no dropout, ever."""
-    with loading("model", files.base):
+    with loading("model", files.base), outside_heap():
         model, report = AutoModelForCausalLM.from_pretrained(
             files.base,
             dtype=dtype,

@@ -11,7 +11,7 @@ from bvblend.engine.drawing import tempered
 def token_logprobs(
     logits: Tensor, tokens: Tensor, temperature: float, with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """`[tokens]` log-probabilities and, if asked for, entropies."""
+    """`[tokens]` log-probabilities and, if asked for, entropies. The logits are used up."""
     logits = tempered(logits, temperature)
     if not with_entropy:
         return _Logprobs.apply(logits, tokens[:, None]), None
@@ -20,14 +20,14 @@ def token_logprobs(
 
 
 class _Logprobs(torch.autograd.Function):
-    """`log_softmax` and `gather`. The gradient is `one_hot - probabilities`, made in the latter's place."""
+    """`log_softmax` and `gather`. The logits turn into probabilities, and those into `one_hot - probabilities`."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, tokens: Tensor) -> Tensor:
-        probabilities = logits.softmax(-1)
+        below_likeliest = logits.gather(1, tokens)[:, 0] - logits.amax(1)
+        probabilities = torch.softmax(logits, -1, out=logits)
         ctx.save_for_backward(probabilities, tokens)
-        # By way of the likeliest token, whose probability cannot underflow.
-        return logits.gather(1, tokens)[:, 0] - logits.amax(1) + probabilities.amax(1).log()
+        return below_likeliest + probabilities.amax(1).log()  # that probability cannot underflow
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:

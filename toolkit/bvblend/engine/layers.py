@@ -54,7 +54,10 @@ def _normed(norm: Any, x: Tensor) -> Tensor:
 
 
 def _gated(mlp: Any, x: Tensor) -> Tensor:
-    return mlp.down_proj(remade(torch.mul, remade(mlp.act_fn, mlp.gate_proj(x)), mlp.up_proj(x)))
+    """On a CPU the two widest activations are made again too, which halves the rest for a tenth more time."""
+    rows = x.flatten(0, -2)
+    gate, up = (remade(layer, rows) if x.is_cpu else layer(rows) for layer in (mlp.gate_proj, mlp.up_proj))
+    return mlp.down_proj(remade(torch.mul, remade(mlp.act_fn, gate), up)).view_as(x)
 
 
 @contextmanager
@@ -128,4 +131,4 @@ def _adapted(base: Callable[[Tensor], Tensor], down: Tensor, up: Tensor, scale: 
     rows = x.flatten(0, -2)
     result = base(rows)
     result.addmm_(functional.linear(rows, down), up.t().to(result.dtype), alpha=scale)
-    return result.view(*x.shape[:-1], -1)
+    return result if x.dim() == 2 else result.view(*x.shape[:-1], -1)

@@ -1,10 +1,10 @@
 """Activations that the backward pass makes again instead of keeping: copies, norms and elementwise products.
 
-They are half of what a layer would keep, and remaking them takes no matrix product.
+They are half of what a layer would keep, and are cheap to make.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -17,13 +17,24 @@ def remade(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`function(*inputs)`. Inside `remaking`, the graph keeps the way to the result in place of the result."""
     output = function(*inputs)
     if output.requires_grad and output._base is None:
-        makers, dtype = [_maker(x) for x in inputs], output.dtype
-        vars(output)["maker"] = lambda: function(*(make() for make in makers)).to(dtype)
+        makers, device = [_maker(x) for x in inputs], output.device.type
+        autocast = partial(torch.autocast, device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+
+        def again() -> Tensor:
+            with autocast():
+                return function(*(make() for make in makers))
+
+        vars(output)["maker"] = partial(made_lately, again)
     return output
 
 
 def remaking() -> saved_tensors_hooks:
     return saved_tensors_hooks(_maker, torch.no_grad()(lambda make: make()))
+
+
+@lru_cache(maxsize=5)  # the steps of an MLP, so that its backward pass makes each once
+def made_lately(make: Maker) -> Tensor:
+    return make()
 
 
 def _maker(tensor: Tensor) -> Maker:

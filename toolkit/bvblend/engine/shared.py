@@ -20,7 +20,7 @@ from bvblend.engine.cache import SharedCache
 from bvblend.engine.drawing import Tape
 from bvblend.engine.layers import Forwards, sampling_forwards, training_forwards
 from bvblend.engine.packing import Packing, shared_opening
-from bvblend.engine.remaking import remaking
+from bvblend.engine.remaking import made_lately, remaking
 from bvblend.engine.replay import Recorder
 from bvblend.products import swapped
 from bvblend.records import Tokens
@@ -70,6 +70,7 @@ class SharedEngine(Engine):
                 yield
         finally:
             config._attn_implementation = stock
+            made_lately.cache_clear()
 
     def _cached_tokens(self, prompts: int, rows: int, prompt_length: int, new_tokens: int) -> float:
         return prompts * prompt_length + rows * new_tokens
