@@ -62,3 +62,23 @@ def test_a_run_is_not_taken_for_a_comparison_to_resume(config):
     train(config())
     with pytest.raises(UserError, match="already exists"):
         compare(CompareConfig(**config().model_dump(exclude_unset=True)))
+
+
+@pytest.mark.parametrize("inside", ["lr-3/seed-0/loss.csv", "grpo/seed-0/run.json"])
+@pytest.mark.parametrize("name", ["report.html", "comparison.json"])
+@pytest.mark.parametrize("text", ['{"baseline": 0.3}', "<p>mine</p>", "3"])
+def test_a_folder_that_looks_like_a_comparison_keeps_its_own_files(config, tmp_path, inside, name, text):
+    (tmp_path / "run" / inside).parent.mkdir(parents=True)
+    for file in (inside, name):
+        (tmp_path / "run" / file).write_text(text)
+    with pytest.raises(UserError, match="already exists"):
+        compare(CompareConfig(**config().model_dump(exclude_unset=True)))
+    assert (tmp_path / "run" / name).read_text() == text
+
+
+def test_a_comparison_that_failed_in_its_second_run_goes_on(config, tmp_path):
+    settings = config(steps=1).model_dump(exclude_unset=True) | {"seeds": 1}
+    with pytest.raises(UserError):
+        compare(CompareConfig(**settings, estimators="grpo,bvblend:model=./absent"))
+    assert (tmp_path / "run/grpo/seed-0/metrics.jsonl").exists()
+    assert list(compare(CompareConfig(**settings, estimators="grpo,bvblend")).estimators) == ["grpo", "bvblend"]

@@ -1,7 +1,9 @@
 """Estimators trained side by side: the same seeds, the same order of data, and the same number of completions."""
 
+import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -35,9 +37,7 @@ def compare(config: CompareConfig, problems: Any = None, eval_problems: Any = No
     arms = dict(_arm(config, given) for given in config.estimators)
     if len(arms) != len(config.estimators) or len(arms) < 2:
         raise UserError("Give two or more different --estimators, as in grpo,bvblend.")
-    begun = {path.name for path in out.glob("[!.]*")} == {"codebook"} or any(out.glob("*/seed-*"))
-    if not begun:
-        storage.require_vacant(out)
+    _require_own(out)
 
     problems = read_problems(config, problems)
     if eval_problems is None and not config.eval_data:
@@ -60,6 +60,17 @@ def compare(config: CompareConfig, problems: Any = None, eval_problems: Any = No
         storage.write_manifest(stage, asdict(comparison))
     _write_page(comparison, out / "report.html")
     return comparison
+
+
+def _require_own(out: Path) -> None:
+    """Refuse a folder that is neither vacant nor an earlier comparison's, whole or begun."""
+    with suppress(OSError, ValueError, TypeError):
+        if {"format_version", "baseline", "estimators"} <= set(json.loads((out / "comparison.json").read_bytes())):
+            return
+    runs = [(run / "run.json").is_file() or not any(run.glob("[!.]*")) for run in out.glob("*/seed-*/")]
+    begun = (runs and all(runs)) or {path.name for path in out.glob("[!.]*")} == {"codebook"}
+    for path in (out / "comparison.json", out / "report.html") if begun else (out,):
+        storage.require_vacant(path)
 
 
 def _arm(config: CompareConfig, given: str | type) -> tuple[str, TrainConfig]:
