@@ -45,6 +45,16 @@ def test_the_model_learns(config, settings, device):
     assert metrics[-1]["reward_mean"] > 0.8
 
 
+def all_right(completions):
+    return [1] * len(completions)
+
+
+@pytest.mark.parametrize(("estimator", "share"), [("grpo", 0), ("rl-zvp", 1)])
+def test_advantages_that_differ_by_token_count_as_a_signal(config, estimator, share):
+    (metrics,) = train(config(steps=1, estimator=estimator, reward=all_right)).metrics
+    assert metrics["signal_share"] == metrics["rescued_share"] == (metrics["grad_norm"] > 0) == share
+
+
 def test_a_run_holds_what_the_contract_says(config, parts):
     result = train(config(steps=3, kl_coef=0.1, reward=[hash_reward, "math"], reward_weights=[2, 1], lr=None))
     assert [step["step"] for step in result.metrics] == [1, 2, 3]

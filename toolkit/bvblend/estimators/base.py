@@ -20,8 +20,9 @@ class Estimate:
     weights: Floats | float = 0.0  # [prompts], the weight of the cluster's history
     bounded: np.ndarray | bool = False  # [prompts], whether `max_advantage` scaled the group down
 
-    def metrics(self, rewards: Floats) -> dict[str, float]:
-        groups, sizes = Groups.of(rewards), np.abs(self.advantages)
+    def metrics(self, rewards: Floats, sizes: Floats | None = None) -> dict[str, float]:
+        """`sizes` has each completion's largest advantage, where they may differ by token."""
+        groups, sizes = Groups.of(rewards), np.abs(self.advantages) if sizes is None else sizes
         equal, signal = groups.lowest == groups.highest, sizes.max(1) >= _SIGNAL
         return {
             "zero_variance_share": float(equal.mean()),

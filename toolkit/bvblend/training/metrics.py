@@ -9,16 +9,18 @@ from bvblend.records import Floats, Integers
 from bvblend.rollouts import Rollouts, finite
 
 
-def step_metrics(rollouts: Rollouts, estimate: Estimate) -> dict[str, Any]:
-    entropies = np.concatenate([completion.entropies for group in rollouts.completions for completion in group])
+def step_metrics(rollouts: Rollouts, estimate: Estimate, estimator: Estimator) -> dict[str, Any]:
+    entropies = [[completion.entropies for completion in group] for group in rollouts.completions]
+    shaped = map(estimator.per_token, estimate.advantages, rollouts.rewards, entropies)
+    sizes = np.array([[np.abs(tokens).max() for tokens in group] for group in shaped])
     parts = rollouts.scores.parts if len(rollouts.scores.parts) > 1 else {}
     return {
         "scoring_seconds": rollouts.scoring_seconds,
         "reward_mean": _known_mean(rollouts.rewards),
         **{f"reward_mean/{name}": _known_mean(rewards) for name, rewards in parts.items()},
         "missing_rewards": int(np.isnan(rollouts.rewards).sum()),
-        **estimate.metrics(rollouts.rewards),
-        "entropy": finite(entropies.mean()),
+        **estimate.metrics(rollouts.rewards, np.nan_to_num(sizes)),
+        "entropy": finite(np.concatenate([x for group in entropies for x in group]).mean()),
         "completions": rollouts.rewards.size,
         "completion_tokens": int(rollouts.lengths.sum()),
         "truncated_share": float(rollouts.truncated.mean()),

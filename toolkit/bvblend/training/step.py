@@ -42,7 +42,7 @@ class Trainer:
         return {
             logs.COMPLETIONS: completion_records(step, rollouts, estimate, clusters),
             logs.CLUSTERS: [cluster_record(step, rollouts.rewards, clusters, self.estimator)],
-            logs.METRICS: [metrics | step_metrics(rollouts, estimate) | update],
+            logs.METRICS: [metrics | step_metrics(rollouts, estimate, self.estimator) | update],
         }
 
     def sample(self, step: int, batches: int) -> tuple[Rollouts, Integers, list[int], int]:
