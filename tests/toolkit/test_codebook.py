@@ -4,11 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
-from sklearn.metrics import adjusted_rand_score
 
 from bvblend import Codebook, UserError, load_problems
 from bvblend.audit.clusters import describe
-from bvblend.clustering import adjusted_rand, nearest
+from bvblend.clustering import nearest
 from bvblend.config import EncoderSettings
 from bvblend.encoder import Embeddings, Encoder
 from bvblend.storage import fingerprint
@@ -150,13 +149,6 @@ def test_auto_finds_planted_clusters_but_no_more_than_steps_will_visit():
     assert planted(many, prompts_per_step=128).num_clusters >= 24
     assert planted(many, prompts_per_step=2).num_clusters <= 4
     assert planted(few[:9]).num_clusters == 1
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_adjusted_rand_index_is_scikit_learns(seed):
-    first, noise = np.random.default_rng(seed).integers(5, size=(2, 200))
-    second = np.where(noise > seed, first, noise)
-    assert adjusted_rand(first, second) == pytest.approx(adjusted_rand_score(first, second))
 
 
 def test_training_warns_only_of_a_codebook_that_does_not_fit(capsys):

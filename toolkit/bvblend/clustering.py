@@ -21,12 +21,13 @@ def fit(points: Floats, clusters: int, seed: int) -> tuple[Floats, dict[str, Any
     if clusters == 1:
         return points.mean(0, keepdims=True), {"implementation": "the mean", "seed": seed, "stability": 1.0}
     import faiss
+    from sklearn.metrics import adjusted_rand_score
 
     seeds = np.random.default_rng(seed).integers(2**31, size=_RESTARTS).tolist()
     fits = [_kmeans(points, clusters, x, _ITERATIONS) for x in seeds]
     places = [nearest(points, centroids) for centroids in fits]
     best = int(np.argmin([distances.sum(dtype=np.float64) for _, distances in places]))
-    agreements = [adjusted_rand(places[best][0], other) for at, (other, _) in enumerate(places) if at != best]
+    agreements = [adjusted_rand_score(places[best][0], x) for at, (x, _) in enumerate(places) if at != best]
     implementation = f"faiss {faiss.__version__} on {'GPU' if faiss.get_num_gpus() else 'CPU'}"
     about = {"implementation": implementation, "seed": seed, "iterations": _ITERATIONS, "restarts": _RESTARTS}
     about["start"] = "k-means++" if clusters <= _MOST_SPREAD_STARTS else "random"
@@ -41,10 +42,9 @@ def choose_k(points: Floats, prompts_per_step: int, seed: int) -> int:
     """
     most = min(_FRESH_STEPS * prompts_per_step, len(points) // _POINTS_PER_AUTO_CLUSTER)
     held_out, fitted = np.split(points, [len(points) // 4])
-    worth = {1: 0.0}
+    variance, worth = np.square(held_out - fitted.mean(0)).sum(), {1: 0.0}
     for clusters in (k for k in _CANDIDATES if k <= most):
         assignments, distances = nearest(held_out, _kmeans(fitted, clusters, seed, _ITERATIONS // 2))
-        variance = np.square(held_out - fitted.mean(0)).sum()
         shares = np.bincount(assignments) / len(assignments)
         freshness = 1 - shares @ (1 - shares) ** (_FRESH_STEPS * prompts_per_step)
         worth[clusters] = float((variance - distances.sum()) * freshness)
@@ -62,19 +62,6 @@ def nearest(points: Floats, centroids: Floats, tails: Floats | None = None) -> t
         assignments[part] = (norms - 2 * (whole @ exact.T)).argmin(1)
         distances[part] = np.square(whole - centroids[assignments[part]]).sum(1)
     return assignments, distances
-
-
-def adjusted_rand(first: Integers, second: Integers) -> float:
-    """1 for the same partition, and about 0 for unrelated ones (Hubert and Arabie, 1985)."""
-
-    def pairs(labels: Integers) -> float:
-        sizes = np.unique(labels, return_counts=True)[1].astype(np.float64)
-        return float(sizes @ (sizes - 1))
-
-    in_first, in_second, in_both = pairs(first), pairs(second), pairs(first * (second.max() + 1) + second)
-    chance = in_first * in_second / (len(first) * (len(first) - 1))
-    room = (in_first + in_second) / 2 - chance
-    return (in_both - chance) / room if room else 1.0
 
 
 def _kmeans(points: Floats, clusters: int, seed: int, iterations: int) -> Floats:

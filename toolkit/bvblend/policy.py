@@ -101,10 +101,14 @@ def merged(model: Any) -> Any:
     return model.merge_and_unload() if isinstance(model, PeftModel) else model
 
 
+def bare(model: Any) -> Any:
+    """The transformers model, with any adapter layers still in it."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
 def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """By their names in the base model, whether or not peft wraps it."""
-    model = model.get_base_model() if isinstance(model, PeftModel) else model
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {name: parameter for name, parameter in bare(model).named_parameters() if parameter.requires_grad}
 
 
 @contextmanager

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from bvblend.config import ScoreConfig
 from bvblend.problems import read_completions
 from bvblend.terminal import warn
@@ -20,7 +18,6 @@ def score(config: ScoreConfig, rows: Any = None) -> list[float | None]:
         verifier = next((name for name in named if isinstance(name, str) and name in VERIFIERS), problem.verifier)
         cases.append((replace(problem, verifier=verifier), reply))
 
-    rewards = np.full(len(cases), np.nan)
     with Scorer(config) as scorer:
         usable = [index for index, (problem, _) in enumerate(cases) if scorer.can_score(problem)]
         if not usable:
@@ -31,5 +28,4 @@ def score(config: ScoreConfig, rows: Any = None) -> list[float | None]:
                 f"{len(cases) - len(usable):,} of the rows have no gold, and so no reward. The first is {first.place}."
             )
         scorer.announce([cases[index][0] for index in usable])
-        rewards[usable] = scorer.score([cases[index] for index in usable]).total
-    return [None if np.isnan(reward) else reward for reward in rewards.tolist()]
+        return scorer.rewards_of(cases, usable)

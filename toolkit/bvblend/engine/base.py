@@ -16,6 +16,7 @@ from bvblend.engine.budget import Budget
 from bvblend.engine.drawing import Tape
 from bvblend.engine.head import token_logprobs
 from bvblend.errors import UserError
+from bvblend.policy import bare
 from bvblend.products import swapped
 from bvblend.records import Completion, Sampling, Tokens
 from bvblend.terminal import warn
@@ -39,7 +40,7 @@ class Engine(ABC):
     name: str
 
     def __init__(self, model: Any, dtype: torch.dtype, budget: Budget) -> None:
-        self.model = model.get_base_model() if hasattr(model, "peft_config") else model
+        self.model = bare(model)
         self.device: torch.device = self.model.device
         self.dtype = dtype
         self.budget = budget

@@ -28,7 +28,7 @@ class Recorder:
                 self.stream = None
                 return work
             graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(self.graph and self.graph.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
             try:
                 output = work()
             finally:

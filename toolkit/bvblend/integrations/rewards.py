@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from bvblend.config import ScoreConfig
 from bvblend.problems.cells import reply_of
 from bvblend.problems.columns import Layout
@@ -47,10 +45,8 @@ class Reward:
         usable = [index for index, problem in enumerate(problems) if self.scorer.can_score(problem)]
         if not usable:
             raise no_gold(problems[0])
-        rewards = np.full(len(rows), np.nan)
         with self.lock:
-            rewards[usable] = self.scorer.score([(problems[index], replies[index]) for index in usable]).total
-        return [None if np.isnan(reward) else reward for reward in rewards.tolist()]
+            return self.scorer.rewards_of(list(zip(problems, replies, strict=True)), usable)
 
 
 def _marked(text: str) -> Reply:

@@ -59,11 +59,16 @@ def text_of(value: Any, place: str, column: str) -> str:
     return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
 
 
+def with_decimal_point(number: str) -> str:
+    """From 1.234,5 to 1234.5."""
+    return number.replace(".", "").replace(",", ".")
+
+
 def number_of(value: Any, place: str, column: str) -> float | None:
     """A number or a boolean, also as a spreadsheet writes it. None for an empty cell."""
     text = text_of(value, place, column).strip().lower()
     if isinstance(value, MaybeDecimal) and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # 1,250 could be either
-        text = text.replace(".", "").replace(",", ".")
+        text = with_decimal_point(text)
     if text in _NAMED_NUMBERS:
         return _NAMED_NUMBERS[text]
     with suppress(ValueError):

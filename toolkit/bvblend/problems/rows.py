@@ -8,7 +8,16 @@ from bvblend.answers import gold_answer
 from bvblend.config import DataSettings
 from bvblend.errors import UserError
 from bvblend.problems import names
-from bvblend.problems.cells import cell, messages_of, reply_of, split_reply, structured, task_text, text_of
+from bvblend.problems.cells import (
+    cell,
+    messages_of,
+    reply_of,
+    split_reply,
+    structured,
+    task_text,
+    text_of,
+    with_decimal_point,
+)
 from bvblend.problems.columns import Layout
 from bvblend.problems.files import MaybeDecimal, Row
 from bvblend.problems.options import gold_labels, options_in_columns, options_in_text
@@ -134,7 +143,7 @@ def _gold(row: Row, layout: Layout, settings: DataSettings, place: str) -> str |
     if layout.tests:
         return text or None
     if settings.decimal_comma and re.fullmatch(r"\s*-?[\d.]+,\d+\s*", text):
-        text = text.replace(".", "").replace(",", ".")
+        text = with_decimal_point(text)
     elif settings.decimal_comma is None and isinstance(value, MaybeDecimal):
         raise UserError(
             f"{place}, column {layout.answer!r}: the comma in {text!r} may be a decimal mark. "

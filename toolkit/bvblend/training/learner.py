@@ -83,9 +83,9 @@ class Learner:
             for completion, advantage, share in zip(group, shaped, group_shares, strict=True):
                 if share and (advantage.any() or config.kl_coef or config.entropy_coef):
                     key = Row(rollouts.prompts[prompt], completion.tokens), advantage.tobytes()
-                    columns.setdefault(key, np.stack([advantage, np.zeros(len(advantage)), completion.logprobs]))[
-                        1
-                    ] += share
+                    if key not in columns:
+                        columns[key] = np.stack([advantage, np.zeros(len(advantage)), completion.logprobs])
+                    columns[key][1] += share
 
         rows, per_token = [row for row, _ in columns], np.hstack([np.empty((3, 0)), *columns.values()])
         advantage, weight, sampled = torch.tensor(per_token, dtype=torch.float32, device=self.engine.device)

@@ -1,7 +1,6 @@
 """Steps one after another, with their logs, evaluations and checkpoints, from wherever the run last stopped."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from time import monotonic
 from typing import Any
@@ -42,11 +41,8 @@ class Loop:
 
     def train(self) -> None:
         self._resume()
-        with self.interrupts, ExitStack() as stack:
-            trackers = self.config.log_to if self.ranks.leads else []
-            self.track = stack.enter_context(
-                tracking(trackers, self.run.folder, self.config.stored(), self.at.step + 1)
-            )
+        trackers = self.config.log_to if self.ranks.leads else []
+        with self.interrupts, tracking(trackers, self.run.folder, self.config.stored(), self.at.step + 1) as self.track:
             try:
                 self._take_steps()
             except BaseException as error:

@@ -47,11 +47,8 @@ def train(config: TrainConfig, problems: Any = None, eval_problems: Any = None) 
     `problems` and `eval_problems` stand in for `config.data` and `config.eval_data`. Each is what `load_problems`
     takes or gives.
     """
-    kind, run, (device, dtype) = (
-        estimator_class(config.estimator, config.group_size),
-        Run(config),
-        choose_device(config),
-    )
+    kind, run = estimator_class(config.estimator, config.group_size), Run(config)
+    device, dtype = choose_device(config)
     require_trackers(config.log_to)
     with Ranks.joined(device) as ranks, run if ranks.leads else nullcontext(), Scorer(config) as scorer:
 

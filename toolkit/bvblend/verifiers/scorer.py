@@ -115,6 +115,12 @@ class Scorer:
         total = np.sum([weight * part for weight, part in zip(self.weights, parts.values(), strict=True)], axis=0)
         return Scores(total, parts, correct=parts[(self.built_in or self.names)[0]] >= 1)
 
+    def rewards_of(self, cases: Sequence[Case], usable: list[int]) -> list[float | None]:
+        """The totals of the usable cases. The others have None, as has a case that got no reward."""
+        rewards = np.full(len(cases), np.nan)
+        rewards[usable] = self.score([cases[index] for index in usable]).total
+        return [None if np.isnan(reward) else reward for reward in rewards.tolist()]
+
     def score_part(self, name: str, cases: Sequence[Case]) -> Floats:
         shares: dict[Verifier, list[int]] = {}
         for index, (problem, _) in enumerate(cases):
