@@ -85,16 +85,18 @@ class Engine(ABC):
         span = slice(0, 0)
         with torch.set_grad_enabled(loss is not None), self._training(), self._checkpointing():
             for states in self._passes(rows):
-                chunks = [chunk.requires_grad_() for chunk in states.detach().split(chunk_size)]
-                for chunk in chunks:
+                # In one piece: a gradient left behind by each chunk would keep the heap from reusing its logits.
+                gradient = torch.zeros_like(states)
+                for chunk, part in zip(states.detach().split(chunk_size), gradient.split(chunk_size), strict=True):
                     span = slice(span.stop, span.stop + len(chunk))
+                    chunk.requires_grad_().grad = part
                     with self._autocast():
                         logprobs, entropy = token_logprobs(self._head(chunk), targets[span], temperature, with_entropy)
                     result[span] = logprobs.detach()
                     if loss:
                         loss(span, logprobs, entropy).backward()
                 if loss:
-                    states.backward(torch.cat([chunk.grad for chunk in chunks]))
+                    states.backward(gradient)
         return result
 
     def within_memory(self, work: Callable[[], Result]) -> Result:
