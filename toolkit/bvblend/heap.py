@@ -18,7 +18,6 @@ def tune_heap() -> None:
     """
     _call("mallopt", _MAX_FAST_BIN, 0)
     _call("mallopt", _TRIM_THRESHOLD, 2**30)
-    _call("malloc_trim", 0)
 
 
 @contextmanager

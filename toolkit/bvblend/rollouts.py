@@ -95,10 +95,8 @@ def start_engine(model: Any, settings: ModelSettings, longest: int) -> Engine:
     budget = Budget.choose(model, dtype, longest)
     given = {name: value for name in vars(budget) if (value := getattr(settings, name, None)) is not None}
     say(f"Model: {settings.model}, on {device.type} in {str(dtype).removeprefix('torch.')}.")
-    engine = choose_engine(model, dtype, replace(budget, **given), longest, settings.engine)
-    if device.type == "cpu":
-        tune_heap()
-    return engine
+    tune_heap()
+    return choose_engine(model, dtype, replace(budget, **given), longest, settings.engine)
 
 
 def finite(value: float) -> float | None:
