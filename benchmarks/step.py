@@ -28,7 +28,15 @@ def timed(result: dict, key: str = "seconds") -> float:
 def describe(result: dict) -> str:
     if "failed" in result:
         return f"failed: {result['failed']}"
-    return f"{timed(result):6.1f} s {timed(result, 'tokens'):7,.0f} tokens {result['peak_gb']:5.2f} GB"
+    return f"{timed(result):6.2f} s {timed(result, 'tokens'):7,.0f} tokens {result['peak_gb']:5.2f} GB"
+
+
+def against_floor(ours: dict) -> str:
+    floor = timed(ours, "flops") / ours["flops_per_second"]
+    return (
+        f"Sampling took {timed(ours, 'sampling'):.2f} s. The step is {timed(ours) / floor:.1f}x its floor "
+        f"of {floor:.2f} s at {ours['flops_per_second'] / 1e9:,.0f} GFLOP/s."
+    )
 
 
 def main() -> None:
@@ -56,13 +64,8 @@ def main() -> None:
         print(*(f"  TRL, {rows:2} rows  {describe(result)}" for rows, result in tried.items()), sep="\n")
         theirs = min((result for result in tried.values() if "failed" not in result), key=timed)
         ratios.append(timed(theirs) / timed(ours))
-        floor = timed(ours, "flops") / ours["flops_per_second"]
-        print(
-            f"  {ratios[-1]:.1f}x as fast, in {ours['peak_gb'] / theirs['peak_gb']:.2f} of the memory. "
-            f"Sampling took {timed(ours, 'sampling'):.1f} s. The step is {timed(ours) / floor:.1f}x its floor "
-            f"of {floor:.1f} s at {ours['flops_per_second'] / 1e9:.0f} GFLOP/s.",
-            flush=True,
-        )
+        memory = ours["peak_gb"] / theirs["peak_gb"]
+        print(f"  {ratios[-1]:.1f}x as fast, in {memory:.2f} of the memory. {against_floor(ours)}", flush=True)
     if ratios:
         print(f"Geometric mean: {geometric_mean(ratios):.1f}x")
 
