@@ -4,6 +4,8 @@ A decoding query attends to the two separately, in fused kernels, and the result
 Rows see their own tokens in whole blocks, under a mask. So shapes change seldom, and a GPU can replay a step.
 """
 
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +23,7 @@ class SharedCache:
         self.width, self.capacity = (size + -size % _ALIGNMENT for size in (max(prompt_lengths), capacity))
         self.prompt_lengths = torch.tensor(prompt_lengths, device=device)
         self.prompts: dict[nn.Module, Tensor] = {}  # [key or value, prompts, key heads, width, head size]
-        self.own: dict[nn.Module, Tensor] = {}  # [key or value, rows, key heads, capacity, head size]
+        self.own: dict[nn.Module, list[Tensor]] = {}  # [key or value, rows, key heads, capacity, head size]
         self.length = 0  # a row's own tokens before the one being decoded
         self.at = torch.zeros(1, dtype=torch.long, device=device)  # the same, for a replayed step to read
         self.end = 0  # of the last block that is open
@@ -46,15 +48,15 @@ class SharedCache:
         for layer, (k, v) in packing.kept.items():
             if layer not in self.prompts:
                 self.prompts[layer] = k.new_empty(2, len(self.prompt_lengths), k.size(1), self.width, k.size(3))
-                self.own[layer] = k.new_empty(2, len(self.owners), k.size(1), self.capacity, k.size(3))
+                self.own[layer] = [x.new_empty(len(self.owners), x.size(1), self.capacity, x.size(3)) for x in (k, v)]
             self.prompts[layer][:, first : first + len(paths)] = torch.cat([k, v])[:, :, index].transpose(1, 2)
 
     def make_room(self) -> bool:
         """Open another block if the last is full, and say whether it was."""
         if full := self.length == self.end:
             self.end = min(self.end + self.block, self.capacity)
-            for own in self.own.values():
-                own[:, : len(self.owners), :, self.length : self.end] = 0  # no mask hides a NaN
+            for own in chain(*self.own.values()):
+                own[: len(self.owners), :, self.length : self.end] = 0  # no mask hides a NaN
         return full
 
     def begin_step(self) -> Tensor:
@@ -76,8 +78,8 @@ class SharedCache:
             order[gap] = mover
         if gaps:
             to, away = torch.tensor([gaps, movers], device=self.device)
-            for own in self.own.values():
-                own[:, to, :, : self.length] = own[:, away, :, : self.length]
+            for own in chain(*self.own.values()):
+                own[to, :, : self.length] = own[away, :, : self.length]
 
         owners = [self.owners[row] for row in order]
         live = sorted(set(owners))
@@ -98,7 +100,7 @@ class SharedCache:
         rows, key_heads, _, size = k.shape
         q = q.reshape(rows, key_heads, -1, size)  # the heads that share a key head stand as its queries
         prompt_mask, own_mask = self._masks(window, q.dtype)
-        keys, values = self.own[layer][:, :rows]
+        keys, values = (x[:rows] for x in self.own[layer])
         keys.index_copy_(2, self.at, k)
         values.index_copy_(2, self.at, v)
         seen = slice(self.end - own_mask.size(3), self.end)
