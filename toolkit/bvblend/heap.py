@@ -13,8 +13,10 @@ _LARGEST_IN_HEAP = 2**25  # as far as glibc raises the threshold by itself
 
 
 def tune_heap() -> None:
-    """By default, small free blocks are never joined to their neighbours, so the holes that tensors leave are a few
-    bytes too small for the next ones; and the top of the heap goes back to the system, to be faulted in again.
+    """Join small free blocks to their neighbours, and keep the top of the heap.
+
+    By default, the holes that tensors leave are a few bytes too small for the next ones; and the top goes back to the
+    system, to be faulted in again.
     """
     _call("mallopt", _MAX_FAST_BIN, 0)
     _call("mallopt", _TRIM_THRESHOLD, 2**30)

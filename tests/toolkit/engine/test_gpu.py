@@ -1,4 +1,4 @@
-"""What only a GPU does: replayed steps, the flash kernel, and running out of memory."""
+"""What only a GPU does: running ahead of the host, fused kernels, and running out of memory."""
 
 import warnings
 
@@ -8,7 +8,7 @@ import torch
 
 from bvblend.engine import Budget, PlainEngine, Row, SharedEngine, choose_engine
 from bvblend.records import Sampling
-from tiny import ARCHITECTURES, needs_gpu, stock_logprobs, take_gradients, tiny_model
+from tiny import ARCHITECTURES, needs_gpu, take_gradients, tiny_model
 
 pytestmark = needs_gpu
 ROOMY = Budget(4096, 100_000)
@@ -19,30 +19,6 @@ def in_bf16(model):
     for weight in model.parameters():
         weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
     return model
-
-
-@pytest.mark.parametrize(("kind", "window"), [("llama", None), ("mistral", 6), ("mistral", 150), ("gpt2", None)])
-def test_replayed_steps_follow_the_weights_through_new_blocks_and_dropped_rows(kind, window):
-    model = tiny_model(kind, lora=True, **{"sliding_window": window} if window else {}).cuda()
-    engine = SharedEngine(model, torch.float32, ROOMY)
-    for seed in range(2):
-        groups = engine.sample(PROMPTS, 50, Sampling(400, stop_tokens=frozenset({1})), seed=[seed])
-        assert engine.recorder.graph is not None
-        lengths = sorted(len(x.tokens) for group in groups for x in group)
-        assert lengths[64] < 128 < lengths[-1]
-        with torch.no_grad():
-            for prompt, group in zip(PROMPTS, groups, strict=True):
-                for completion in group:
-                    expected = stock_logprobs(model, Row(prompt, completion.tokens))[0].cpu()
-                    np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
-            for weight in model.parameters():
-                weight.mul_(0.9)
-
-
-def test_a_model_whose_python_reads_the_gpu_is_not_replayed():
-    model = tiny_model(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}).cuda()
-    engine = choose_engine(model, torch.float32, ROOMY, longest=64)
-    assert (engine.name, engine.recorder.graph) == ("shared-prompt", None)
 
 
 def test_the_host_waits_for_few_of_the_tokens():
@@ -69,7 +45,7 @@ def test_bf16_takes_the_path_that_fp32_takes(kind):
 @pytest.mark.parametrize("budget", [ROOMY, Budget(1, 1), Budget(700, 1, gradient_checkpointing=True)], ids=str)
 @pytest.mark.parametrize("lengths", [(2, 2), (1, 2, 300, 150, 7)], ids=str)
 @pytest.mark.parametrize("kind", ["qwen2", "mistral", "gpt2"])
-def test_the_flash_kernel_is_as_close_to_fp32_as_the_stock_model_in_bf16(kind, lengths, budget):
+def test_the_training_pass_is_as_close_to_fp32_as_the_stock_model_in_bf16(kind, lengths, budget):
     generator = np.random.default_rng(0)
     rows = [Row(x, tuple(generator.integers(3, 50, size=n).tolist())) for x in PROMPTS[:3] for n in lengths]
     weights = torch.from_numpy(generator.normal(size=3 * sum(lengths))).float().cuda()

@@ -138,7 +138,7 @@ def test_an_encoding_that_changes_with_length_takes_the_plain_path_only_past_tha
     assert choose_engine(model, torch.float32, ROOMY, longest=65).name == "plain"
 
 
-def test_remaking_halves_what_the_training_pass_keeps(monkeypatch):
+def test_remaking_leaves_a_third_of_what_the_training_pass_would_keep(monkeypatch):
     def kept_bytes():
         with torch.profiler.profile(profile_memory=True) as profile, engine._training():
             graph = next(engine._passes(unequal_rows()[:3]))
@@ -148,4 +148,4 @@ def test_remaking_halves_what_the_training_pass_keeps(monkeypatch):
     engine = SharedEngine(tiny_model(lora=True, intermediate_size=256), torch.float32, ROOMY)
     lean = kept_bytes()
     monkeypatch.setattr("bvblend.engine.shared.remaking", nullcontext)
-    assert 0 < lean < 0.65 * kept_bytes()
+    assert 0 < lean < 0.35 * kept_bytes()

@@ -79,7 +79,6 @@ def test_reading_back_seldom_as_on_a_gpu_changes_nothing(monkeypatch):
     engine, sampling = SharedEngine(tiny_model("mistral"), torch.float32, ROOMY), Sampling(40, stop_tokens=STOPS)
     expected = tokens_of(engine.sample(PROMPTS, 5, sampling, seed=[0]))
     monkeypatch.setattr("bvblend.engine.shared._READ_BACK_EVERY", {"cpu": 16})
-    monkeypatch.setattr("bvblend.engine.shared._DROPPED_AT_ONCE", {"cpu": 4})
     assert tokens_of(engine.sample(PROMPTS, 5, sampling, seed=[0])) == expected
 
 

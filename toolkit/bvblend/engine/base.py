@@ -63,9 +63,8 @@ class Engine(ABC):
         with torch.no_grad(), self._sampling(), self._autocast():
             for wave in self._waves(prompts, group_size, sampling.max_new_tokens):
                 uniforms = np.stack([generators[index].random(sampling.max_new_tokens) for index in wave])
-                with torch.inference_mode():
-                    tape = Tape(sampling, uniforms, self.device)
-                    self._sample_wave([prompts[index] for index in wave], tape)
+                tape = Tape(sampling, uniforms, self.device)
+                self._sample_wave([prompts[index] for index in wave], tape)
                 for index, completion in zip(wave, tape.completions(), strict=True):
                     groups[index].append(completion)
                 if advance:

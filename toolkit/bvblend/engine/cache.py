@@ -1,9 +1,9 @@
 """The keys and values of a wave: one copy of each prompt's, and each row's own.
 
 A decoding query attends to the two separately, in fused kernels, and the results are joined by their log-sum-exps.
-Rows see their own tokens in whole blocks, under a mask. So shapes change seldom, and a GPU can replay a step.
 """
 
+from collections import Counter
 from itertools import chain
 
 import torch
@@ -13,33 +13,29 @@ from bvblend.engine.packing import Packing
 
 _HIDDEN = -1e30  # finite, so that a prompt wholly outside a sliding window gets a share of 0 and not NaN
 _ALIGNMENT = 16  # CUDA's kernel needs the rows of a mask aligned
-_BLOCK = {"cpu": _ALIGNMENT, "cuda": 8 * _ALIGNMENT}
 
 
 class SharedCache:
     def __init__(self, prompt_lengths: list[int], owners: list[int], capacity: int, device: torch.device) -> None:
         """`owners` gives each row's prompt, and `capacity` the most tokens that a row adds."""
-        self.device, self.block = device, _BLOCK[device.type]
-        self.width, self.capacity = (size + -size % _ALIGNMENT for size in (max(prompt_lengths), capacity))
+        self.device, self.capacity = device, capacity
         self.prompt_lengths = torch.tensor(prompt_lengths, device=device)
+        self.width = max(prompt_lengths) + -max(prompt_lengths) % _ALIGNMENT
         self.prompts: dict[nn.Module, Tensor] = {}  # [key or value, prompts, key heads, width, head size]
         self.own: dict[nn.Module, list[Tensor]] = {}  # [key or value, rows, key heads, capacity, head size]
         self.length = 0  # a row's own tokens before the one being decoded
-        self.at = torch.zeros(1, dtype=torch.long, device=device)  # the same, for a replayed step to read
-        self.end = 0  # of the last block that is open
-        self.masks: dict[int | None, tuple[Tensor, Tensor]] = {}
         self._seat(owners)
 
     def _seat(self, owners: list[int]) -> None:
         """Give each row a seat at its prompt, so that a group's queries meet the prompt's keys in one product."""
-        tables: list[list[int]] = [[] for _ in range(len(self.prompt_lengths))]
+        taken: Counter[int] = Counter()
         seats = []
-        for row, owner in enumerate(owners):
-            seats.append(len(tables[owner]))
-            tables[owner].append(row)
-        self.owners, count = owners, max(seats) + 1
+        for owner in owners:
+            seats.append(taken[owner])
+            taken[owner] += 1
+        self.owners, self.seat_count = owners, max(taken.values())
         self.owner, self.seat = torch.tensor([owners, seats], device=self.device)
-        self.sitters = torch.tensor([rows + [0] * (count - len(rows)) for rows in tables], device=self.device)
+        self.masks: dict[int | None, Tensor] = {}
 
     def store_prompts(self, first: int, packing: Packing, paths: list[list[int]]) -> None:
         """Take the keys and values of the prompts from `first` on, out of a packing that has been run."""
@@ -48,25 +44,14 @@ class SharedCache:
         for layer, (k, v) in packing.kept.items():
             if layer not in self.prompts:
                 self.prompts[layer] = k.new_empty(2, len(self.prompt_lengths), k.size(1), self.width, k.size(3))
-                self.own[layer] = [x.new_empty(len(self.owners), x.size(1), self.capacity, x.size(3)) for x in (k, v)]
             self.prompts[layer][:, first : first + len(paths)] = torch.cat([k, v])[:, :, index].transpose(1, 2)
 
-    def make_room(self) -> bool:
-        """Open another block if the last is full, and say whether it was."""
-        if full := self.length == self.end:
-            self.end = min(self.end + self.block, self.capacity)
-            for own in chain(*self.own.values()):
-                own[: len(self.owners), :, self.length : self.end] = 0  # no mask hides a NaN
-        return full
-
-    def begin_step(self) -> Tensor:
-        """The positions of the tokens to decode."""
-        self.masks = {}
-        return self.prompt_lengths[self.owner] + self.at
+    def positions(self) -> Tensor:
+        return self.prompt_lengths[self.owner] + self.length
 
     def advance(self) -> None:
         self.length += 1
-        self.at += 1
+        self.masks = {window: mask for window, mask in self.masks.items() if window is None}
 
     def keep(self, going: list[bool]) -> list[int]:
         """Drop the rows that have stopped. The last rows fill the gaps; returns where each row was before."""
@@ -99,38 +84,37 @@ class SharedCache:
         """From `[rows, heads, 1, head size]` to `[rows, 1, heads, head size]`."""
         rows, key_heads, _, size = k.shape
         q = q.reshape(rows, key_heads, -1, size)  # the heads that share a key head stand as its queries
-        prompt_mask, own_mask = self._masks(window, q.dtype)
-        keys, values = (x[:rows] for x in self.own[layer])
-        keys.index_copy_(2, self.at, k)
-        values.index_copy_(2, self.at, v)
-        seen = slice(self.end - own_mask.size(3), self.end)
-        own, own_mass = _attend(q, keys[:, :, seen], values[:, :, seen], own_mask, scale)
+        if layer not in self.own:
+            self.own[layer] = [x.new_empty(rows, key_heads, self.capacity, size) for x in (k, v)]
+        end = self.length + 1
+        keys, values = (x[:rows, :, max(0, end - (window or end)) : end] for x in self.own[layer])
+        keys[:, :, -1:], values[:, :, -1:] = k, v
+        own, own_mass = _attend(q, keys, values, None, scale)
 
         keys, values = self.prompts[layer]
-        results = _attend(q[self.sitters].transpose(1, 2).flatten(2, 3), keys, values, prompt_mask, scale)
-        prompt, prompt_mass = (x.unflatten(2, (-1, q.size(2)))[self.owner, :, self.seat] for x in results)
+        seated = q.new_zeros(len(keys), key_heads, self.seat_count, *q.shape[2:])
+        seated[self.owner, :, self.seat] = q
+        results = _attend(seated.flatten(2, 3), keys, values, self._mask(window, q.dtype), scale)
+        prompt, prompt_mass = (x.unflatten(2, (self.seat_count, -1))[self.owner, :, self.seat] for x in results)
 
-        share = torch.sigmoid(own_mass - prompt_mass).to(q.dtype)[..., None]
-        return torch.lerp(prompt, own, share).reshape(rows, 1, -1, size)
+        share = torch.sigmoid(prompt_mass - own_mass)[..., None]
+        return torch.lerp(own.float(), prompt.float(), share).to(q.dtype).reshape(rows, 1, -1, size)
 
-    def _masks(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self.masks:
-            start = max(0, self.end - self.block - window) // _ALIGNMENT * _ALIGNMENT if window else 0
-            # Places count from a row's first token of its own, so a prompt's are negative.
-            prompt = torch.arange(self.width, device=self.device) - self.prompt_lengths[:, None]
-            own = torch.arange(start, self.end, device=self.device)[None]
-            hidden = [prompt >= 0, own > self.at]
+            position, lengths = torch.arange(self.width, device=self.device), self.prompt_lengths[:, None]
+            hidden = position >= lengths
             if window:
-                hidden = [x | (places <= self.at - window) for x, places in zip(hidden, (prompt, own), strict=True)]
-            prompt_mask, own_mask = ((x * _HIDDEN).to(dtype)[:, None, None] for x in hidden)
-            self.masks[window] = prompt_mask, own_mask
+                hidden |= position <= lengths + self.length - window
+            self.masks[window] = (hidden * _HIDDEN).to(dtype)[:, None, None]
         return self.masks[window]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
     """Attention and its log-sum-exp, from the kernels behind `scaled_dot_product_attention`, which drops the latter."""
     if q.is_cpu:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(q, k, v, attn_mask=mask, scale=scale)
-    mask = mask.expand(*q.shape[:3], -1)
+    if mask is not None:
+        mask = mask.expand(*q.shape[:3], -1)
     output, mass, *_ = torch.ops.aten._scaled_dot_product_efficient_attention.default(q, k, v, mask, True, scale=scale)
     return output, mass[:, :, : q.size(2)]  # it is padded to a multiple of 32 queries

@@ -7,14 +7,12 @@ A segment attends to its ancestors and, causally, to itself. Attention tensors a
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import accumulate, chain, takewhile
-from typing import Any
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import embedding, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from bvblend.engine.remaking import remade
 from bvblend.records import Tokens
@@ -37,7 +35,6 @@ class Packing:
         self.sizes: list[int] = [*stem.sizes] if stem else []  # of every segment, the stem's first
         self.paths: list[list[int]] = []  # for each segment of its own: its ancestors, and then itself
         self.kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, if this is a stem
-        self.spans: tuple[Any, ...] | None = None  # the segments as the flash kernel takes them
 
     @classmethod
     def of_prompts(cls, prompts: Sequence[Tokens]) -> tuple["Packing", list[list[int]]]:
@@ -69,9 +66,7 @@ class Packing:
             self.kept.setdefault(layer, (k, v))  # not again when gradient checkpointing repeats the layer
         else:
             k, v = (remade(_joined, *pair) for pair in zip(self.stem.kept[layer], (k, v), strict=True))
-        if q.is_cuda and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True)):
-            return self._attend_at_once(q, k, v, scale, window)
-        if q.is_cuda:  # only the flash kernel takes grouped heads
+        if q.is_cuda and (window or q.dtype == torch.float32):  # only the flash kernel takes grouped heads
             k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
         keys, values = k.split(self.sizes, dim=2), v.split(self.sizes, dim=2)
         outputs = []
@@ -79,21 +74,6 @@ class Packing:
             visible_keys, visible_values = (remade(_joined, *(x[at] for at in path)) for x in (keys, values))
             outputs += _attend_causally(own, visible_keys, visible_values, scale, window)
         return remade(lambda *parts: torch.cat([x.transpose(1, 2) for x in parts], dim=1), *outputs)
-
-    def _attend_at_once(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """All segments in one call of the flash kernel for sequences of unequal length."""
-        if self.spans is None:
-            places = [self.places(path) for path in self.paths]
-            counts = [self.sizes[path[-1]] for path in self.paths], [len(x) for x in places]
-            starts = torch.tensor([[0, *accumulate(x)] for x in counts], dtype=torch.int32, device=q.device)
-            # The kernel lays out its sums in another way, which its backward pass misreads, if told of one query.
-            self.spans = torch.tensor([*chain(*places)], device=q.device), *starts, *(max(2, *x) for x in counts)
-        index, *spans = self.spans
-        # Unlike indexing, an embedding adds up the gradients of a prompt's copies in fp32.
-        k, v = (remade(embedding, index, x[0].transpose(0, 1).flatten(1)).unflatten(1, (x.size(1), -1)) for x in (k, v))
-        reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        flash = torch.ops.aten._flash_attention_forward.default
-        return flash(q[0].transpose(0, 1), k, v, *spans, 0.0, True, False, scale=scale, **reach)[0][None]
 
 
 def _joined(*parts: Tensor) -> Tensor:

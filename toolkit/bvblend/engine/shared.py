@@ -6,7 +6,6 @@ The model's own modules run as they are. Only attention is ours, through transfo
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -21,14 +20,12 @@ from bvblend.engine.drawing import Tape
 from bvblend.engine.layers import Forwards, sampling_forwards, training_forwards
 from bvblend.engine.packing import Packing, shared_opening
 from bvblend.engine.remaking import made_lately, remaking
-from bvblend.engine.replay import Recorder
 from bvblend.products import swapped
 from bvblend.records import Tokens
 
 _ATTENTION = "bvblend_shared"
 # Reading tokens back makes the host wait for a GPU, so there a stopped row may draw a few more, which are dropped.
 _READ_BACK_EVERY = {"cpu": 1, "cuda": 16}
-_DROPPED_AT_ONCE = {"cpu": 1, "cuda": 32}  # on a GPU, a step with fewer rows must be recorded anew
 
 Layout = Packing | SharedCache
 
@@ -48,10 +45,6 @@ AttentionInterface.register(_ATTENTION, _attention)
 
 class SharedEngine(Engine):
     name = "shared-prompt"
-
-    @cached_property
-    def recorder(self) -> Recorder:
-        return Recorder(self.device)
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
@@ -75,6 +68,7 @@ class SharedEngine(Engine):
     def _cached_tokens(self, prompts: int, rows: int, prompt_length: int, new_tokens: int) -> float:
         return prompts * prompt_length + rows * new_tokens
 
+    @torch.inference_mode()
     def _sample_wave(self, prompts: list[Tokens], tape: Tape) -> None:
         numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
         limit = tape.sampling.max_new_tokens
@@ -82,23 +76,18 @@ class SharedEngine(Engine):
         rows, row_index = list(range(len(prompts))), torch.arange(len(prompts), device=self.device)
         tokens = tape.draw(self._head(self._prefill(list(numbers), cache))[cache.owner], row_index)
 
-        def decode() -> Tensor:
-            return self._body(tokens[:, None], cache.begin_step()[:, None], cache)[:, 0]
-
         while tape.length < limit:
-            reshaped = cache.make_room()
             if tape.length % _READ_BACK_EVERY[self.device.type] == 0:
                 tape.read_back()
                 going = [not tape.stopped[row] for row in rows]
                 if not any(going):
                     break
-                if going.count(False) >= _DROPPED_AT_ONCE[self.device.type]:
-                    order, reshaped = cache.keep(going), True
+                if not all(going):
+                    order = cache.keep(going)
                     rows, row_index, tokens = [rows[row] for row in order], row_index[order], tokens[order]
-            if reshaped:
-                step = self.recorder.record(decode)
-            tokens.copy_(tape.draw(self._head(step()), row_index))
+            states = self._body(tokens[:, None], cache.positions()[:, None], cache)
             cache.advance()
+            tokens = tape.draw(self._head(states[:, 0]), row_index)
 
     def _prefill(self, prompts: list[Tokens], cache: SharedCache) -> Tensor:
         """Put the prompts into the cache, and return the state that predicts each one's first token."""
