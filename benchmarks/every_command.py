@@ -30,6 +30,7 @@ CALLS = {
     "score": (bvblend.score, config.ScoreConfig),
     "evaluate": (bvblend.evaluate, config.EvaluateConfig),
     "train": (bvblend.train, config.TrainConfig),
+    "compare": (bvblend.compare, config.CompareConfig),
 }
 
 
@@ -67,6 +68,8 @@ def one_size(problems: list[str], completions: list[str], times: int) -> None:
     timed(f"{4 * times} problems, 16 tokens", "evaluate", MODEL, data, limit=4 * times, max_new_tokens=16)
     step = {"steps": 1, "prompts_per_step": times, "group_size": 4, "max_new_tokens": 16, "entropy_coef": 0.01}
     timed(f"a step of {times} × 4 × 16 tokens", "train", data, model=MODEL, out="run", codebook="codebook", **step)
+    step |= {"codebook": "codebook", "eval_data": data, "eval_limit": times, "seeds": 1, "estimators": "grpo,bvblend"}
+    timed(f"two such runs, evaluated on {times}", "compare", data, model=MODEL, out="comparison", **step)
 
     (line,) = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
     Path("run/metrics.jsonl").write_text("".join(json.dumps(line | {"step": x}) + "\n" for x in range(1000 * times)))
