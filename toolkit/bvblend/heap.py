@@ -20,6 +20,7 @@ def tune_heap() -> None:
     """
     _call("mallopt", _MAX_FAST_BIN, 0)
     _call("mallopt", _TRIM_THRESHOLD, 2**30)
+    _call("mallopt", _MMAP_THRESHOLD, _LARGEST_IN_HEAP)  # with a trim threshold set, glibc no longer raises it
 
 
 @contextmanager

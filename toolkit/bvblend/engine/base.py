@@ -84,11 +84,14 @@ class Engine(ABC):
         span = slice(0, 0)
         with torch.set_grad_enabled(loss is not None), self._training(), self._checkpointing():
             for states in self._passes(rows):
-                # In one piece: a gradient left behind by each chunk would keep the heap from reusing its logits.
-                gradient = torch.zeros_like(states)
-                for chunk, part in zip(states.detach().split(chunk_size), gradient.split(chunk_size), strict=True):
+                chunks = states.detach().split(chunk_size)
+                if loss:
+                    # In one piece: a gradient left behind by each chunk would keep the heap from reusing its logits.
+                    gradient = torch.zeros_like(states)
+                    for chunk, part in zip(chunks, gradient.split(chunk_size), strict=True):
+                        chunk.requires_grad_().grad = part
+                for chunk in chunks:
                     span = slice(span.stop, span.stop + len(chunk))
-                    chunk.requires_grad_().grad = part
                     with self._autocast():
                         logprobs, entropy = token_logprobs(self._head(chunk), targets[span], temperature, with_entropy)
                     result[span] = logprobs.detach()

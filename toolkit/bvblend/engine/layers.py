@@ -30,7 +30,8 @@ class Adapter(NamedTuple):
     scale: float
 
 
-def training_forwards(model: nn.Module) -> Forwards:
+def general_forwards(model: nn.Module) -> Forwards:
+    """Forwards that work with gradients or without. Training takes these, and sampling builds on them."""
     forwards = linear_forwards(model)
     for layer, (base, down, up, scale) in _plain_lora(model).items():
         forwards[layer] = partial(_adapted, forwards[base], down, up, scale)
@@ -63,7 +64,7 @@ def _gated(mlp: Any, x: Tensor) -> Tensor:
 @contextmanager
 def sampling_forwards(model: nn.Module, dtype: torch.dtype) -> Iterator[Forwards]:
     """Forwards on weights laid out for decoding. They are made anew for each batch, so they cannot lag the policy."""
-    forwards, adapters = training_forwards(model), _plain_lora(model)
+    forwards, adapters = general_forwards(model), _plain_lora(model)
     # A frozen weight can move only if nothing else reads it, as a tied embedding or DoRA does.
     readers: Counter[Tensor] = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
 
@@ -131,4 +132,4 @@ def _adapted(base: Callable[[Tensor], Tensor], down: Tensor, up: Tensor, scale: 
     rows = x.flatten(0, -2)
     result = base(rows)
     result.addmm_(functional.linear(rows, down), up.t().to(result.dtype), alpha=scale)
-    return result if x.dim() == 2 else result.view(*x.shape[:-1], -1)
+    return result if x.dim() == 2 else result.view(*x.shape[:-1], -1)  # `remade` passes over a view

@@ -1,7 +1,4 @@
-"""Activations that the backward pass makes again instead of keeping: copies, norms and elementwise products.
-
-They are half of what a layer would keep, and are cheap to make.
-"""
+"""Activations that the backward pass makes again instead of keeping, where that costs little for the memory."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial

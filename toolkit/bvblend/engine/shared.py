@@ -17,7 +17,7 @@ from bvblend.engine.base import Engine, Row
 from bvblend.engine.budget import PROMPT_COPY_COST
 from bvblend.engine.cache import SharedCache
 from bvblend.engine.drawing import Tape
-from bvblend.engine.layers import Forwards, sampling_forwards, training_forwards
+from bvblend.engine.layers import Forwards, general_forwards, sampling_forwards
 from bvblend.engine.packing import Packing, shared_opening
 from bvblend.engine.remaking import made_lately, remaking
 from bvblend.products import swapped
@@ -52,7 +52,7 @@ class SharedEngine(Engine):
             yield
 
     def _training(self) -> AbstractContextManager[None]:
-        return self._running(training_forwards(self.model))
+        return self._running(general_forwards(self.model))
 
     @contextmanager
     def _running(self, forwards: Forwards) -> Iterator[None]:
