@@ -31,10 +31,12 @@ def main() -> None:
             model = save_random_model(shape, Path(folder) / "model")
             work = [questions, "gpu", "--precision", "bf16", "--model", model]
             ours = measure("step_bvblend.py", *work, memory_cap_gb=60)
-            print(f"{shape}\n  {'bvblend':27} {describe(ours)}\n  {against_floor(ours)}", flush=True)
+            print(f"{shape}\n  {'bvblend':27} {describe(ours)}", flush=True)
+            if "failed" not in ours:
+                print(f"  {against_floor(ours)}", flush=True)
             for name, command in peers.items():
                 theirs = measure(*command, *work, memory_cap_gb=60)
-                ratio = "" if "failed" in theirs else f"{timed(theirs) / timed(ours):.1f}x our time"
+                ratio = "" if "failed" in ours | theirs else f"{timed(theirs) / timed(ours):.1f}x our time"
                 print(f"  {name:27} {describe(theirs)}  {ratio}", flush=True)
 
 
