@@ -93,6 +93,12 @@ def tiny_model(kind="llama", lora=False, seed=0, **changes):
     return model.eval()
 
 
+def in_bf16(model):
+    for weight in model.parameters():
+        weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+    return model
+
+
 def tiny_tokenizer(chat=True, adds_begin=True):
     tokens = ["<s>", "</s>", "<turn>", "<unk>", *CHARACTERS]
     core = Tokenizer(models.WordLevel({token: number for number, token in enumerate(tokens)}, unk_token="<unk>"))

@@ -8,17 +8,11 @@ import torch
 
 from bvblend.engine import Budget, PlainEngine, Row, SharedEngine, choose_engine
 from bvblend.records import Sampling
-from tiny import ARCHITECTURES, needs_gpu, take_gradients, tiny_model
+from tiny import ARCHITECTURES, in_bf16, needs_gpu, take_gradients, tiny_model
 
 pytestmark = needs_gpu
 ROOMY = Budget(4096, 100_000)
 PROMPTS = [(4, 5, 6, 7, 8), (4, 5, 9), (4,) * 40, (11,)]
-
-
-def in_bf16(model):
-    for weight in model.parameters():
-        weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
-    return model
 
 
 def test_the_host_waits_for_few_of_the_tokens():

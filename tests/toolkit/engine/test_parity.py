@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from bvblend import UserError
 from bvblend.engine import Budget, PlainEngine, Row, SharedEngine, choose_engine, packing
 from bvblend.records import Sampling
-from tiny import ARCHITECTURES, SMOLLM, VOCABULARY, needs_gpu, stock_logprobs, take_gradients, tiny_model
+from tiny import ARCHITECTURES, SMOLLM, VOCABULARY, in_bf16, needs_gpu, stock_logprobs, take_gradients, tiny_model
 
 PLAIN = {"gemma2", "granite", "qwen2_moe", "lfm2", "qwen3_5_text"}
 ROOMY, TIGHT = Budget(4096, 100_000), Budget(24, 70)
@@ -110,9 +110,7 @@ def test_dora_keeps_its_own_forward():
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "lora"])
 @pytest.mark.parametrize("kind", ["qwen2", "gemma3_text"])
 def test_bf16_stays_close_to_fp32(kind, lora, device):
-    exact, model = tiny_model(kind, lora).to(device), tiny_model(kind, lora).to(device)
-    for weight in model.parameters():
-        weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+    exact, model = tiny_model(kind, lora).to(device), in_bf16(tiny_model(kind, lora).to(device))
     engine = choose_engine(model, torch.bfloat16, ROOMY, longest=64)
     assert engine.name == "shared-prompt"
 
