@@ -9,7 +9,9 @@ import torch
 # A completion's own copy of one prompt token's keys and values, as a share of a token's activations.
 PROMPT_COPY_COST = 1 / 16
 _CPU_CACHE_BYTES = 4e9
-_WANTED_TOKENS = {"cpu": 280, "cuda": 16384}  # more are little faster
+# More tokens are little faster. A narrow model takes more, up to so many bytes, to spread the cost of Python's calls.
+_WANTED_TOKENS = {"cpu": 280, "cuda": 16384}
+_NARROW_TOKENS, _NARROW_BYTES = 2048, 2**26
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Budget:
         cache_bytes = 2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size * dtype.itemsize
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
         inner = max(inner) if isinstance(inner, list) else inner
-        # What one layer keeps of one token for the backward pass. Norms keep fp32 at any precision.
+        # What one stock layer keeps of one token for the backward pass; the shared path keeps less. Norms keep fp32.
         layer_bytes = (
             16 * hidden + (6 * hidden + 4 * inner * getattr(config, "num_experts_per_tok", 1)) * dtype.itemsize
         )
@@ -52,6 +54,5 @@ class Budget:
         checkpointing = longest * layers * layer_bytes > room
         token_bytes = 2 * layer_bytes + 4 * layers * hidden if checkpointing else layers * layer_bytes
         fitting = int(room / token_bytes / 1.5)  # prompts take up to half as much again
-        return cls(
-            max(1, min(_WANTED_TOKENS[device.type], fitting)), max(1, int(cache_room / cache_bytes)), checkpointing
-        )
+        wanted = max(_WANTED_TOKENS[device.type], min(_NARROW_TOKENS, _NARROW_BYTES // (layers * layer_bytes)))
+        return cls(max(1, min(wanted, fitting)), max(1, int(cache_room / cache_bytes)), checkpointing)
