@@ -66,7 +66,7 @@ def test_a_run_is_not_taken_for_a_comparison_to_resume(config):
 
 @pytest.mark.parametrize("inside", ["lr-3/seed-0/loss.csv", "grpo/seed-0/run.json"])
 @pytest.mark.parametrize("name", ["report.html", "comparison.json"])
-@pytest.mark.parametrize("text", ['{"baseline": 0.3}', "<p>mine</p>", "3"])
+@pytest.mark.parametrize("text", ['{"baseline": 0.3}', "<p>mine</p>", "3", "[1]"])
 def test_a_folder_that_looks_like_a_comparison_keeps_its_own_files(config, tmp_path, inside, name, text):
     (tmp_path / "run" / inside).parent.mkdir(parents=True)
     for file in (inside, name):
@@ -74,6 +74,15 @@ def test_a_folder_that_looks_like_a_comparison_keeps_its_own_files(config, tmp_p
     with pytest.raises(UserError, match="already exists"):
         compare(CompareConfig(**config().model_dump(exclude_unset=True)))
     assert (tmp_path / "run" / name).read_text() == text
+
+
+def test_a_comparison_of_a_newer_format_is_refused_and_kept(config, tmp_path):
+    text = '{"format_version": 99, "baseline": "grpo", "estimators": {}}'
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/comparison.json").write_text(text)
+    with pytest.raises(UserError, match="format version 99"):
+        compare(CompareConfig(**config().model_dump(exclude_unset=True)))
+    assert (tmp_path / "run/comparison.json").read_text() == text
 
 
 def test_a_comparison_that_failed_in_its_second_run_goes_on(config, tmp_path):

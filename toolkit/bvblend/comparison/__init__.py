@@ -1,9 +1,7 @@
 """Estimators trained side by side: the same seeds, the same order of data, and the same number of completions."""
 
-import json
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -64,12 +62,17 @@ def compare(config: CompareConfig, problems: Any = None, eval_problems: Any = No
 
 def _require_own(out: Path) -> None:
     """Refuse a folder that is neither vacant nor an earlier comparison's, whole or begun."""
-    with suppress(OSError, ValueError, TypeError):
-        if {"format_version", "baseline", "estimators"} <= set(json.loads((out / "comparison.json").read_bytes())):
+    manifest = out / "comparison.json"
+    try:
+        if {"baseline", "estimators"} <= storage.parse_manifest(manifest.read_text(encoding="utf-8"), manifest).keys():
             return
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass  # absent, or not ours
     runs = [(run / "run.json").is_file() or not any(run.glob("[!.]*")) for run in out.glob("*/seed-*/")]
     begun = (runs and all(runs)) or {path.name for path in out.glob("[!.]*")} == {"codebook"}
-    for path in (out / "comparison.json", out / "report.html") if begun else (out,):
+    for path in (manifest, out / "report.html") if begun else (out,):
         storage.require_vacant(path)
 
 
