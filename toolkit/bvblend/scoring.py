@@ -6,7 +6,7 @@ from typing import Any
 from bvblend.config import ScoreConfig
 from bvblend.problems import read_completions
 from bvblend.terminal import warn
-from bvblend.verifiers.golds import no_gold
+from bvblend.verifiers.golds import require_golds
 from bvblend.verifiers.scorer import VERIFIERS, Scorer
 
 
@@ -18,14 +18,9 @@ def score(config: ScoreConfig, rows: Any = None) -> list[float | None]:
         verifier = next((name for name in named if isinstance(name, str) and name in VERIFIERS), problem.verifier)
         cases.append((replace(problem, verifier=verifier), reply))
 
+    problems = [problem for problem, _ in cases]
     with Scorer(config) as scorer:
-        usable = [index for index, (problem, _) in enumerate(cases) if scorer.can_score(problem)]
-        if not usable:
-            raise no_gold(cases[0][0])
-        if len(usable) < len(cases):
-            first = next(problem for problem, _ in cases if not scorer.can_score(problem))
-            warn(
-                f"{len(cases) - len(usable):,} of the rows have no gold, and so no reward. The first is {first.place}."
-            )
-        scorer.announce([cases[index][0] for index in usable])
-        return scorer.rewards_of(cases, usable)
+        if lacking := require_golds(scorer, problems):
+            warn(f"{len(lacking):,} of the rows have no gold, and so no reward. The first is {lacking[0].place}.")
+        scorer.announce(list(filter(scorer.can_score, problems)))
+        return scorer.rewards_of(cases)

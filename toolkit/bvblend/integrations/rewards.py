@@ -12,7 +12,7 @@ from bvblend.problems.columns import Layout
 from bvblend.problems.rows import problems_of
 from bvblend.problems.sources import Table
 from bvblend.records import Reply
-from bvblend.verifiers.golds import no_gold
+from bvblend.verifiers.golds import require_golds
 from bvblend.verifiers.scorer import Scorer
 
 
@@ -42,11 +42,9 @@ class Reward:
     def score(self, rows: list[dict[str, Any]], replies: list[Reply]) -> list[float | None]:
         table = Table("The trainer's batch", ((n, {"row": n, **row}) for n, row in enumerate(rows, 1)))
         problems = problems_of(table, Layout.for_checking(table, self.settings), self.settings)
-        usable = [index for index, problem in enumerate(problems) if self.scorer.can_score(problem)]
-        if not usable:
-            raise no_gold(problems[0])
+        require_golds(self.scorer, problems)
         with self.lock:
-            return self.scorer.rewards_of(list(zip(problems, replies, strict=True)), usable)
+            return self.scorer.rewards_of(list(zip(problems, replies, strict=True)))
 
 
 def _marked(text: str) -> Reply:

@@ -19,9 +19,7 @@ def prepare(scorer: Scorer, problems: Sequence[Problem]) -> list[Problem]:
     for problem in problems:
         sources.setdefault(problem.source, []).append(problem)
     for source, members in sources.items():
-        lacking = [problem for problem in members if not scorer.can_score(problem)]
-        if len(lacking) == len(members):
-            raise no_gold(lacking[0])
+        lacking = require_golds(scorer, members)
         warn_skipped(source, "have no gold answer or tests", [problem.row for problem in lacking])
 
     posed = [scorer.posed(problem) for problem in problems if scorer.can_score(problem)]
@@ -39,10 +37,14 @@ def prepare(scorer: Scorer, problems: Sequence[Problem]) -> list[Problem]:
     return posed
 
 
-def no_gold(problem: Problem) -> UserError:
-    columns = brief(", ".join(map(repr, problem.columns)), 400)
-    return UserError(
-        f"{problem.source} has no gold answers (or, for code, tests) to check against. Its columns are {columns}. "
+def require_golds(scorer: Scorer, problems: Sequence[Problem]) -> list[Problem]:
+    """Refuse problems of which none can be scored. Otherwise return those that cannot."""
+    lacking = [problem for problem in problems if not scorer.can_score(problem)]
+    if len(lacking) < len(problems):
+        return lacking
+    columns = brief(", ".join(map(repr, lacking[0].columns)), 400)
+    raise UserError(
+        f"{lacking[0].source} has no gold answers (or, for code, tests) to check against. Its columns are {columns}. "
         "Name one with --answer-column, or give a --reward function of your own."
     )
 

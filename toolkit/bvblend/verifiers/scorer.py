@@ -115,8 +115,9 @@ class Scorer:
         total = np.sum([weight * part for weight, part in zip(self.weights, parts.values(), strict=True)], axis=0)
         return Scores(total, parts, correct=parts[(self.built_in or self.names)[0]] >= 1)
 
-    def rewards_of(self, cases: Sequence[Case], usable: list[int]) -> list[float | None]:
-        """The totals of the usable cases. The others have None, as has a case that got no reward."""
+    def rewards_of(self, cases: Sequence[Case]) -> list[float | None]:
+        """Each case's total, or None if it has no gold or got no reward."""
+        usable = [index for index, (problem, _) in enumerate(cases) if self.can_score(problem)]
         rewards = np.full(len(cases), np.nan)
         rewards[usable] = self.score([cases[index] for index in usable]).total
         return [None if np.isnan(reward) else reward for reward in rewards.tolist()]
