@@ -1,7 +1,10 @@
 """The commands. Each imports the library's heavy parts only when it runs, so that `--help` is quick."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from io import TextIOWrapper
 from pathlib import Path
@@ -30,6 +33,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@contextmanager
+def _heavy_imports() -> Iterator[None]:
+    """Keep the collector off the model libraries' objects, which live to the end. Walking them takes over a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @app.command("embed")
@@ -68,7 +82,8 @@ def inspect_clusters(config: InspectConfig, as_json: bool) -> None:
 @with_settings(TrainConfig)
 def train(config: TrainConfig, as_json: bool) -> None:
     """Train a model. The same command again resumes the run."""
-    from bvblend import training
+    with _heavy_imports():
+        from bvblend import training
 
     result = training.train(config)
     fields = {"run": str(result.run), "model": str(result.model), "steps": len(result.metrics)}
@@ -83,7 +98,8 @@ def train(config: TrainConfig, as_json: bool) -> None:
 @with_settings(EvaluateConfig, positional=("model", "data"))
 def evaluate(config: EvaluateConfig, as_json: bool) -> None:
     """Measure the accuracy of a model or a run."""
-    from bvblend import evaluation
+    with _heavy_imports():
+        from bvblend import evaluation
 
     result = evaluation.evaluate(config)
     show(as_json, result.as_dict(), evaluation_text(result))
@@ -119,7 +135,8 @@ def report(
 @with_settings(CompareConfig)
 def compare(config: CompareConfig, as_json: bool) -> None:
     """Train several estimators over seeds on an equal budget, and say whether they differ."""
-    from bvblend import comparison
+    with _heavy_imports():
+        from bvblend import comparison
 
     result = comparison.compare(config)
     show(
@@ -135,7 +152,8 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a run's policy as one merged model, with its tokenizer."""
-    from bvblend import export
+    with _heavy_imports():
+        from bvblend import export
 
     export.export(run, out, trust_remote_code)
     show(as_json, {"model": str(out)}, f"Wrote {out}.")
@@ -148,9 +166,10 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Watch a small real model learn arithmetic, in a few minutes on a CPU."""
-    from bvblend import offline, training
-    from bvblend.audit.clusters import describe
-    from bvblend.demo import demo_configs
+    with _heavy_imports():
+        from bvblend import offline, training
+        from bvblend.audit.clusters import describe
+        from bvblend.demo import demo_configs
 
     codebook_config, train_config = demo_configs(out, seed)
     say(clusters_text(describe(offline.build_codebook(codebook_config), examples=2)[1]))

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -151,6 +152,12 @@ def test_light_commands_import_no_model_library(parts, tmp_path):
         }
         assert "typer" in imported
         assert not imported & {"torch", "transformers", "datasets", "sympy", "faiss"}
+
+
+def test_a_command_leaves_the_collector_running(bvblend):
+    assert bvblend("export", "./absent", "--out", "merged")[0] == 2
+    assert gc.isenabled()
+    assert gc.get_freeze_count()
 
 
 def test_a_terminal_without_a_character_gets_its_escape(tmp_path):
