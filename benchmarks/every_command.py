@@ -1,6 +1,7 @@
 """Every command at a usual size and at ten times that: as a process, and as a Python call with its imports done.
 
 The prompts are MMLU's, and the model is SmolLM2-360M-Instruct; neither was used in tuning.
+The large export needs 22 GB of disk, and 16 GB of memory.
 """
 
 import argparse
@@ -17,10 +18,13 @@ from io import StringIO
 from pathlib import Path
 
 import numpy as np
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 import bvblend
 from bvblend import config, export, offline
 from bvblend.report.runs import report
+from random_models import save_random_model
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CALLS = {
@@ -56,6 +60,14 @@ def timed(what: str, command: str, *arguments: str, call: Callable[[], object] |
     print(f"| `{command}` | {what} | {as_command:.1f} | {in_python:.1f} |", flush=True)
 
 
+def large_adapter() -> str:
+    base = save_random_model("3.6b", Path("base").absolute())
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(target_modules="all-linear")).save_pretrained(
+        "adapter"
+    )
+    return "adapter"
+
+
 def one_size(problems: list[str], completions: list[str], times: int) -> None:
     Path("problems.jsonl").write_text("".join(problems[: 300 * times]))
     Path("completions.jsonl").write_text("".join(completions[: 500 * times]))
@@ -74,8 +86,8 @@ def one_size(problems: list[str], completions: list[str], times: int) -> None:
     (line,) = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
     Path("run/metrics.jsonl").write_text("".join(json.dumps(line | {"step": x}) + "\n" for x in range(1000 * times)))
     timed(f"{1000 * times:,} steps", "report", "run", html="run.html", call=lambda: report(["run"], "run.html"))
-    if times == 1:
-        timed("360M weights", "export", "run", out="merged", call=lambda: export.export("run", Path("merged")))
+    what, run = ("360M weights", "run") if times == 1 else ("3.6B random weights", large_adapter())
+    timed(what, "export", run, out="merged", call=lambda: export.export(run, Path("merged")))
 
 
 def main() -> None:

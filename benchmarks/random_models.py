@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 SHAPES = {
     "qwen2.5-0.5b": (24, 896, 4864, 14, 2, 151_936),
     "qwen2.5-1.5b": (28, 1536, 8960, 12, 2, 151_936),
+    "3.6b": (43, 2048, 11008, 16, 2, 151_936),
     "small": (2, 64, 256, 2, 1, 150_000),
     "tiny": (2, 64, 128, 2, 1, 200),
 }
