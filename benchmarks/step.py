@@ -6,7 +6,7 @@ python benchmarks/step.py GSM8K_TRAIN.jsonl --search   # one step of each TRL co
 
 import argparse
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import geometric_mean, mean, median
 
 from workloads import MODEL, measure
 
@@ -39,6 +39,18 @@ def against_floor(ours: dict) -> str:
     )
 
 
+def one_round(work: list, trl_rows: list[int]) -> tuple[float, float]:
+    """Our side and then TRL's. Returns how many times as fast we were, and our share of its memory."""
+    ours = measure("step_bvblend.py", *work)
+    print(f"  bvblend       {describe(ours)}")
+    tried = {rows: measure("step_trl.py", *work, "--rows", rows) for rows in trl_rows}
+    print(*(f"  TRL, {rows:2} rows  {describe(result)}" for rows, result in tried.items()), sep="\n")
+    theirs = min((result for result in tried.values() if "failed" not in result), key=timed)
+    speed, memory = timed(theirs) / timed(ours), ours["peak_gb"] / theirs["peak_gb"]
+    print(f"  {speed:.2f}x as fast, in {memory:.2f} of the memory. {against_floor(ours)}", flush=True)
+    return speed, memory
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("gsm8k", type=Path)
@@ -46,6 +58,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each side, against a machine's slow spells")
     parser.add_argument("--trl-rows", type=int, nargs="+", default=TRL_ROWS, help="rows in TRL's micro-batch")
     parser.add_argument("--search", action="store_true")
     args = parser.parse_args()
@@ -58,14 +71,11 @@ def main() -> None:
                 print(name, *flags, describe(measure("step_trl.py", *work, "--steps", 1, *flags)), flush=True)
             continue
         work += ["--steps", args.steps, "--precision", args.precision]
-        ours = measure("step_bvblend.py", *work)
-        print(f"{name}\n  bvblend       {describe(ours)}")
-        tried = {rows: measure("step_trl.py", *work, "--rows", rows) for rows in args.trl_rows}
-        print(*(f"  TRL, {rows:2} rows  {describe(result)}" for rows, result in tried.items()), sep="\n")
-        theirs = min((result for result in tried.values() if "failed" not in result), key=timed)
-        ratios.append(timed(theirs) / timed(ours))
-        memory = ours["peak_gb"] / theirs["peak_gb"]
-        print(f"  {ratios[-1]:.1f}x as fast, in {memory:.2f} of the memory. {against_floor(ours)}", flush=True)
+        print(name, flush=True)
+        speeds, memories = zip(*(one_round(work, args.trl_rows) for _ in range(args.rounds)), strict=True)
+        ratios.append(median(speeds))
+        spread = f"{min(speeds):.2f}x to {max(speeds):.2f}x"
+        print(f"  Median: {ratios[-1]:.2f}x ({spread}), in {median(memories):.2f} of the memory.", flush=True)
     if ratios:
         print(f"Geometric mean: {geometric_mean(ratios):.1f}x")
 
