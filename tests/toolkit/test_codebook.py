@@ -92,6 +92,13 @@ def test_a_codebook_is_never_overwritten_and_damage_or_a_newer_format_is_named(t
         Codebook.load(tmp_path)
 
 
+@pytest.mark.parametrize("text", ["3", "null", '"x"', "[1]"])
+def test_a_manifest_that_is_no_object_is_named_as_damage(tmp_path, text):
+    (tmp_path / "codebook.json").write_text(text)
+    with pytest.raises(UserError, match="damaged"):
+        Codebook.load(tmp_path)
+
+
 TASKS = ["Factor 12.", "What is 2 + 2?", "Name a prime", "Is 9 odd?", "Why is 0 even?", "Add 1 and 1.", "Halve 8."]
 
 

@@ -87,7 +87,7 @@ def write_manifest(path: Path, fields: dict[str, Any]) -> None:
 
 
 def parse_manifest(text: str, artifact: Path) -> dict[str, Any]:
-    fields: dict[str, Any] = json.loads(text)
+    fields = {**json.loads(text)}  # a TypeError, which readers take for damage, unless it is an object
     version = fields.pop("format_version")
     if version > FORMAT_VERSION:
         raise UserError(

@@ -68,7 +68,7 @@ def _require_own(out: Path) -> None:
             return
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError):
         pass  # absent, or not ours
     runs = [(run / "run.json").is_file() or not any(run.glob("[!.]*")) for run in out.glob("*/seed-*/")]
     begun = (runs and all(runs)) or {path.name for path in out.glob("[!.]*")} == {"codebook"}
