@@ -1,7 +1,7 @@
 """Every command at a usual size and at ten times that: as a process, and as a Python call with its imports done.
 
 The prompts are MMLU's, and the model is SmolLM2-360M-Instruct; neither was used in tuning.
-The large export needs 22 GB of disk, and 16 GB of memory.
+The large export needs 22 GB of disk, and peaks at 22 GB resident.
 """
 
 import argparse
@@ -18,11 +18,10 @@ from io import StringIO
 from pathlib import Path
 
 import numpy as np
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
 
 import bvblend
 from bvblend import config, export, offline
+from bvblend.policy import ModelFiles, load_trainable
 from bvblend.report.runs import report
 from random_models import save_random_model
 
@@ -62,9 +61,8 @@ def timed(what: str, command: str, *arguments: str, call: Callable[[], object] |
 
 def large_adapter() -> str:
     base = save_random_model("3.6b", Path("base").absolute())
-    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(target_modules="all-linear")).save_pretrained(
-        "adapter"
-    )
+    settings = config.ModelSettings(model=base, device="cpu", precision="bf16")
+    load_trainable(ModelFiles.find(base), settings, rank=8, alpha=8, seed=0).save_pretrained("adapter")
     return "adapter"
 
 
