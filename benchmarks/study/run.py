@@ -1,4 +1,4 @@
-"""The study behind docs/results.md: `compare` on tiny transformers, two runs at a time. It resumes where it stopped.
+"""For screening ideas: `compare` on tiny transformers, two runs at a time. It resumes where it stopped.
 
 python benchmarks/study/run.py OUT tune     # BV-Blend's settings, on the tuning tasks
 python benchmarks/study/run.py OUT report   # every estimator and the ablations, on the other tasks
@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from bvblend import BVBlend, Codebook, CompareConfig, compare
+from bvblend import Codebook, CompareConfig, compare
 from bvblend.comparison.statistics import Comparison
 from bvblend.estimators.registry import ESTIMATORS
 from tasks import prepare
@@ -20,6 +20,7 @@ from tasks import prepare
 LEARNING_RATES = [1.5e-4, 3e-4, 6e-4, 1.2e-3, 2.4e-3]
 # The first seed, and how many. No seed serves two purposes.
 SEEDS = {"search": (100, 3), "tune": (200, 8), "report": (0, 10)}
+PUBLISHED = "ema_rate=0.9:confidence_temperature=0.1"  # the variants depart from this history
 LONG_MEMORY = "ema_rate=0.1:confidence_temperature=1"
 TUNED = [
     *(f"confidence_temperature={x}" for x in (0.03, 0.3, 1)),
@@ -32,18 +33,6 @@ TUNED = [
     *("ema_rate=0.03:confidence_temperature=1", "ema_rate=0.1:confidence_temperature=10"),
 ]
 ABLATIONS = ["fixed_weight=0.5", "ablate_clusters=one", "ablate_clusters=shuffled"]
-
-
-class Optimistic(BVBlend):
-    """An attempt to mend the cold start: a cluster's history opens at 0.5, so that failures count from the start."""
-
-    def __init__(self, num_clusters: int, **settings: object) -> None:
-        super().__init__(num_clusters, **settings)
-        self.history[:] = [[0.5], [0.25 + self.settings.prior_variance], [self.settings.prior_count]]
-
-
-BUILT_IN = list(ESTIMATORS)
-ESTIMATORS["bvblend-optimistic"] = Optimistic
 
 
 def compared(stage: str, group_size: int, estimators: list[str]) -> Comparison:
@@ -66,18 +55,16 @@ def cell(out: Path, stage: str, task: str, group_size: int) -> str:
         for clusters in (k for k in (2, 24) if stage == "tune" and not Path(f"k{k}").exists()):
             Codebook.build(Codebook.load("codebook").prompts, clusters=clusters).save(f"k{clusters}")
 
-        names = BUILT_IN if (stage, group_size) == ("report", 8) else ["bvblend", "grpo"]
-        candidates = {name: [f"{name}:lr={lr}" for lr in LEARNING_RATES] for name in names}
+        names = [*ESTIMATORS] if (stage, group_size) == ("report", 8) else ["bvblend", "grpo"]
+        bases = {name: name for name in names} | {"bvblend": f"bvblend:{PUBLISHED}"}
+        candidates = {name: [f"{base}:lr={lr}" for lr in LEARNING_RATES] for name, base in bases.items()}
         searched = compared("search", group_size, [arm for arms in candidates.values() for arm in arms]).estimators
         best = {name: max(arms, key=lambda x: searched[x].measures["area"].mean) for name, arms in candidates.items()}
         variants = TUNED if stage == "tune" else [LONG_MEMORY, *ABLATIONS] if group_size == 8 else [LONG_MEMORY]
         arms = [*best.values(), *(f"{best['bvblend']}:{x}" for x in variants)]
-        if stage == "tune":
-            optimistic = best["bvblend"].replace("bvblend", "bvblend-optimistic")
-            arms += [optimistic, f"{optimistic}:{LONG_MEMORY}"]
         comparison = compared(stage, group_size, arms)
 
-    # The variants are also to be judged against BV-Blend as it is.
+    # The variants are also to be judged against BV-Blend as published.
     variations = Comparison.of({name: x.runs for name, x in comparison.estimators.items() if "bvblend" in name})
     return "\n".join([f"{task}, groups of {group_size}", *map("\t".join, comparison.table() + variations.table())])
 

@@ -87,6 +87,10 @@ class Settings(BaseModel):
         """The values of the settings that were not left at their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
+    def left_out(self, kind: type["Settings"]) -> set[str]:
+        """The settings of `kind` that were left at their defaults."""
+        return kind.model_fields.keys() - self.model_fields_set
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
@@ -234,14 +238,14 @@ class BVBlendSettings(GRPOSettings):
     """BV-Blend"""
 
     ema_rate: float = setting(
-        0.9,
+        0.1,
         "The weight of the newest batch in a cluster's moving average. Higher forgets faster: "
-        "0.9 keeps little more than the last visit, and 0.1 about ten.",
+        "0.1 keeps about ten visits, and 0.9 little more than the last.",
         gt=0,
         le=1,
     )
     confidence_temperature: float = setting(
-        0.1,
+        1.0,
         "T in the history's weight, exp(-standard error / T). Higher gives the history more weight.",
         gt=0,
     )

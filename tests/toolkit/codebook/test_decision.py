@@ -7,7 +7,7 @@ import pytest
 
 from bvblend import InspectConfig, TrainConfig, UserError, inspect_clusters
 from bvblend.codebook.audit.prediction import Prediction
-from bvblend.codebook.audit.replay import HISTORIES, Replay
+from bvblend.codebook.audit.replay import Replay
 from bvblend.codebook.encoder import Encoder
 from bvblend.estimators.bvblend import BVBlend
 from tiny import planted
@@ -26,15 +26,14 @@ def test_the_interval_holds_the_true_share_about_19_times_in_20(count, share):
     assert np.mean([x.useful is False for x in predictions]) < 0.02
 
 
-@pytest.mark.parametrize("history", HISTORIES)
-def test_the_replays_errors_are_those_from_the_true_rates(history):
+def test_the_replays_errors_are_those_from_the_true_rates():
     generator = np.random.default_rng(0)
     clusters = np.arange(4000) % 4
     rates = np.array([0.1, 0.3, 0.6, 0.85])[clusters] + generator.uniform(-0.1, 0.1, 4000)
     rewards = (generator.random((4000, 4)) < rates[:, None]).astype(float)
-    replay = Replay.of(list(rewards), clusters, 2, history)
+    replay = Replay.of(list(rewards), clusters, 2)
 
-    estimator, ours, grpo = BVBlend(4, **HISTORIES[history]), [], []
+    estimator, ours, grpo = BVBlend(4), [], []
     for rows in np.array_split(generator.permutation(4000), 4000 // 64):
         groups = (generator.random((len(rows), 2)) < rates[rows, None]).astype(float)
         past = estimator.summary(clusters[rows])

@@ -95,6 +95,13 @@ def test_runs_are_paired_on_an_equal_budget_and_a_comparison_resumes(config, tmp
     assert json.loads((tmp_path / "run/comparison.json").read_text())["baseline"] == "grpo"
 
 
+def test_added_seeds_take_the_history_settings_of_the_earlier_ones(config, tmp_path):
+    settings = config(steps=1).model_dump(exclude_unset=True) | {"estimators": "grpo,bvblend"}
+    compare(CompareConfig(**settings, seeds=1, ema_rate=0.9))
+    compare(CompareConfig(**settings, seeds=2))
+    assert "ema_rate = 0.9" in (tmp_path / "run/bvblend/seed-1/config.toml").read_text()
+
+
 def test_a_run_is_not_taken_for_a_comparison_to_resume(config):
     train(config())
     with pytest.raises(UserError, match="already exists"):

@@ -10,6 +10,7 @@ from bvblend import GRPO, BVBlend, UserError
 
 VECTORS = json.loads(Path(__file__).with_name("method_vectors.json").read_text())
 SEEDS = range(20)
+PUBLISHED_HISTORY = {"ema_rate": 0.9, "confidence_temperature": 0.1}
 
 
 def random_batch(generator, clusters=5):
@@ -29,7 +30,8 @@ def with_history(generator, **settings):
 
 @pytest.mark.parametrize("sequence", VECTORS, ids=lambda sequence: sequence["name"])
 def test_reproduces_the_method_vectors(sequence):
-    estimator = BVBlend(sequence["num_clusters"], **{name: float(x) for name, x in sequence["settings"].items()})
+    settings = PUBLISHED_HISTORY | sequence["settings"]
+    estimator = BVBlend(sequence["num_clusters"], **{name: float(x) for name, x in settings.items()})
     for step in sequence["steps"]:
         np.testing.assert_allclose(estimator.summary(step["clusters"])["weight"], step["weights"], rtol=1e-12)
         np.testing.assert_allclose(
@@ -83,7 +85,7 @@ def test_advantages_change_no_state_and_no_input(seed):
 @pytest.mark.parametrize("usual", [0, 1])
 @pytest.mark.parametrize("bound", [0.5, 5, 50])
 def test_the_bound_holds_in_both_directions_and_keeps_ratios(usual, bound):
-    bounded, free = BVBlend(1, max_advantage=bound), BVBlend(1, max_advantage=math.inf)
+    bounded, free = (BVBlend(1, max_advantage=x, **PUBLISHED_HISTORY) for x in (bound, math.inf))
     for _ in range(40):
         bounded.update([[usual] * 8], [0])
         free.update([[usual] * 8], [0])

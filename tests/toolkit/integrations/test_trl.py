@@ -38,14 +38,15 @@ def saved_history(out, step):
 def test_advantages_are_the_estimators_across_evaluations_and_a_resume(parts, tmp_path):
     evaluating = {"eval_strategy": "steps", "eval_steps": 1, "num_generations_eval": 2}
     Trainer(**arguments(parts, tmp_path, max_steps=2, **evaluating), codebook=parts["codebook"], ema_rate=0.5).train()
-    trainer = Trainer(**arguments(parts, tmp_path), codebook=parts["codebook"], ema_rate=0.5)
+    trainer = Trainer(**arguments(parts, tmp_path), codebook=parts["codebook"])  # the checkpoint's ema_rate holds
     trainer.train(resume_from_checkpoint=True)
     assert len(read_rows(tmp_path / "rank-0.jsonl")) == 4
     assert replayed(parts, tmp_path) == saved_history(tmp_path, 4) == trainer.bvblend.estimator.state_dict()
     assert max(line.get("bvblend/weight_mean", 0) for line in trainer.state.log_history) > 0
 
     with pytest.raises(UserError, match="another ema_rate"):
-        Trainer(**arguments(parts, tmp_path), codebook=parts["codebook"]).train(resume_from_checkpoint=True)
+        other = Trainer(**arguments(parts, tmp_path), codebook=parts["codebook"], ema_rate=0.1)
+        other.train(resume_from_checkpoint=True)
     (tmp_path / "checkpoint-4" / "bvblend.json").unlink()
     with pytest.raises(UserError, match="no BV-Blend history"):
         Trainer(**arguments(parts, tmp_path), codebook=parts["codebook"]).train(resume_from_checkpoint=True)

@@ -59,7 +59,7 @@ def test_a_change_that_makes_another_run_is_refused_by_name(config, parts, tmp_p
     other.centroids[0] += 1
     other.save(tmp_path / "codebook")
     changes = {
-        "ema_rate was 0.9 and is now 0.5": {"ema_rate": 0.5},
+        "ema_rate was 0.1 and is now 0.5": {"ema_rate": 0.5},
         "estimator was 'bvblend' and is now 'grpo'": {"estimator": "grpo"},
         "model was": {"model": parts["model"]},
         "its data is not": {"data": write_rows(tmp_path / "other.jsonl", read_rows(parts["data"])[:-1])},

@@ -20,7 +20,7 @@ from bvblend.problems.load import read_problems
 from bvblend.records import Problem
 from bvblend.report.charts import chart, colour
 from bvblend.report.pages import write_page
-from bvblend.runs.logs import headline
+from bvblend.runs.logs import headline, stored_settings
 from bvblend.terminal import log
 from bvblend.training.train import TrainResult, train
 
@@ -51,6 +51,9 @@ def compare(config: CompareConfig, problems: Any = None, eval_problems: Any = No
     if not (config.codebook or (out / "codebook").exists()):
         codebook_for(problems, config).save(out / "codebook")
     for name, arm in arms.items():
+        if run := next(filter(storage.is_run, (out / name).glob("seed-*")), None):  # new seeds must match the old
+            stored = stored_settings(run)
+            arms[name] = arm = arm.replace(**{x: stored[x] for x in arm.left_out(BVBlendSettings) & stored.keys()})
         if any(getattr(arm, x) != getattr(config, x) for x in _OF_THE_CODEBOOK):
             arms[name] = arm = arm.replace(codebook=str(out / name / "codebook"))
             if not (out / name / "codebook").exists():

@@ -1,7 +1,7 @@
 """BV-Blend (Chang, Wu and Chang, arXiv 2606.28707): a group's statistics, blended with its cluster's history.
 
-We depart from the published formula in three ways, which docs/method.md explains: advantages are bounded, the weight
-is relative to the rewards' span, and a reward may be missing.
+We depart from the published form in four ways, which docs/method.md explains: the history is longer, advantages are
+bounded, the weight is relative to the rewards' span, and a reward may be missing.
 """
 
 from typing import Any

@@ -13,7 +13,7 @@ import tomli_w
 
 from bvblend import storage
 from bvblend.codebook.codebook import Codebook
-from bvblend.config import TrainConfig
+from bvblend.config import BVBlendSettings, TrainConfig
 from bvblend.errors import UserError
 from bvblend.runs import logs
 from bvblend.runs.checkpoint import list_checkpoints
@@ -95,7 +95,8 @@ class Run:
         asked, *before = (
             {**defaults, **x, "reward": list(map(_without_folder, x["reward"]))} for x in (self.asked, first, resolved)
         )
-        if changed := [x for x in sorted(fixed) if asked.get(x) not in [settings.get(x) for settings in before]]:
+        compared = sorted(fixed - config.left_out(BVBlendSettings))  # the run's own values outlast a change of defaults
+        if changed := [x for x in compared if asked.get(x) not in [settings.get(x) for settings in before]]:
             differences = (f"{x} was {resolved.get(x)!r} and is now {self.asked.get(x)!r}" for x in changed)
             raise self._another_run("; ".join(differences), changed)
         kept = (fixed - {"reward", "estimator"}) | (_BUDGET - self.asked.keys())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bvblend.codebook.audit.prediction import FEWEST_PROMPTS, Prediction
-from bvblend.codebook.audit.replay import HISTORIES, Replay
+from bvblend.codebook.audit.replay import Replay
 from bvblend.records import Floats, Integers
 
 _GROUP_SIZES = (2, 4, 8)
@@ -29,7 +29,7 @@ class Clustering:
         for size in _GROUP_SIZES if sampled else ():
             rows = [row for row, x in enumerate(rewards) if len(x) >= size]
             if len(rows) >= max(FEWEST_PROMPTS, len(rewards) / 2) and any(np.ptp(rewards[row]) for row in rows):
-                replays += [Replay.of([rewards[row] for row in rows], clusters[rows], size, x) for x in HISTORIES]
+                replays.append(Replay.of([rewards[row] for row in rows], clusters[rows], size))
         prediction = Prediction.of(np.array([x.mean() for x in rewards]), clusters)
         return cls(build_flags, len(np.unique(clusters)), prediction, replays)
 
@@ -56,9 +56,8 @@ def decide(clusterings: Sequence[Clustering], codebook: str) -> tuple[Clustering
             f"`evaluate --samples 8 --temperature 1 --save-completions`.\nDecision: {outcomes[best.prediction.useful]}"
         )
     if useful := [x for x in best.replays if x.gain >= _USEFUL_GAIN and x.gain_interval[0] > 0]:
-        replay = max(useful, key=lambda x: (x.group_size, x.gain))
-        settings = {"group_size": replay.group_size, "prompts_per_step": replay.prompts_per_step}
-        flags = [f"--{name.replace('_', '-')} {x}" for name, x in (settings | HISTORIES[replay.history]).items()]
+        replay = max(useful, key=lambda x: x.group_size)
+        flags = f"--group-size {replay.group_size}", f"--prompts-per-step {replay.prompts_per_step}"
         return best, (
             f"With groups of {replay.group_size}, the history saves {replay.gain:.0%} of the squared error of GRPO's "
             f"baseline. Only `compare` can show that it also learns faster.\nDecision: {train_with(*flags)}"

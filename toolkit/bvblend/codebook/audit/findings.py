@@ -41,11 +41,11 @@ class Audit:
             if found.interval:
                 figures = f"{found.explained:.3f}", _range(found.interval, ".3f"), f"{found.explained_shuffled:.3f}"
                 shares.append([x.build_flags or "this codebook", str(x.clusters), *figures])
-        replays = [["groups of", "history", "flat", "rescued", "baseline's error", "GRPO's", "squared error saved"]]
+        replays = [["groups of", "flat", "rescued", "baseline's error", "GRPO's", "squared error saved"]]
         for y in self.best.replays if self.best else ():
             groups = f"{y.flat_share:.0%}", f"{y.rescued_share:.0%}"
             errors = f"{y.error:.3f}", f"{y.grpo_error:.3f}", f"{y.gain:.0%} ({_range(y.gain_interval, '.0%')})"
-            replays.append([str(y.group_size), y.history, *groups, *errors])
+            replays.append([str(y.group_size), *groups, *errors])
         return [table for table in (shares, replays) if len(table) > 1]
 
     def as_dict(self) -> dict[str, Any]:

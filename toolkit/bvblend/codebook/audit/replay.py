@@ -9,7 +9,6 @@ import numpy as np
 from bvblend.estimators.bvblend import BVBlend
 from bvblend.records import Floats, Integers
 
-HISTORIES: dict[str, dict[str, float]] = {"default": {}, "long memory": {"ema_rate": 0.1, "confidence_temperature": 1}}
 _COMPLETIONS_PER_STEP = 128  # as in training by default
 _VISITS, _MOST_PASSES = 4096, 16
 
@@ -18,7 +17,6 @@ _VISITS, _MOST_PASSES = 4096, 16
 class Replay:
     group_size: int
     prompts_per_step: int
-    history: str
     flat_share: float  # of the groups: their rewards are equal
     rescued_share: float  # of the groups: they are flat, and the history gives them a signal
     error: float  # the root mean square distance from the baseline to the prompt's true mean reward
@@ -27,7 +25,7 @@ class Replay:
     gain_interval: tuple[float, float]  # 95%
 
     @classmethod
-    def of(cls, rewards: Sequence[Floats], clusters: Integers, group_size: int, history: str) -> "Replay":
+    def of(cls, rewards: Sequence[Floats], clusters: Integers, group_size: int) -> "Replay":
         """Each prompt has two rewards or more, and at least a group of them. Some prompt's rewards differ.
 
         A pass takes each prompt once, from an empty history, so no prompt is predicted from its own rewards.
@@ -38,7 +36,7 @@ class Replay:
         chosen = generator.permutation(len(rewards))[:visited]
         errors, shares = np.zeros(len(rewards)), np.zeros(2)
         for _ in range(passes):
-            estimator = BVBlend(int(clusters.max()) + 1, **HISTORIES[history])
+            estimator = BVBlend(int(clusters.max()) + 1)
             for batch in np.split(generator.permutation(chosen), range(size, visited, size)):
                 groups = np.array([generator.permutation(rewards[row])[:group_size] for row in batch.tolist()])
                 metrics = estimator.estimate(groups, clusters[batch]).metrics(groups)
@@ -56,4 +54,4 @@ class Replay:
         half = float(1.96 * (ours - ratio * grpo).std(ddof=1) / math.sqrt(visited) / scale)
         flat, rescued = (shares / (passes * visited)).tolist()
         roots = math.sqrt(max(0, ours.mean())), math.sqrt(scale)
-        return cls(group_size, size, history, flat, rescued, *roots, 1 - ratio, (1 - ratio - half, 1 - ratio + half))
+        return cls(group_size, size, flat, rescued, *roots, 1 - ratio, (1 - ratio - half, 1 - ratio + half))
