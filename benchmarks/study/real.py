@@ -7,7 +7,6 @@ chain-sum needs `pip install reasoning-gym==0.1.25`.
 """
 
 import argparse
-import json
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
@@ -21,6 +20,7 @@ from bvblend import Codebook, CompareConfig, compare, load_problems
 from bvblend.comparison.statistics import Comparison
 from bvblend.config import CodebookConfig
 from bvblend.offline import build_codebook
+from bvblend.storage import write_json_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"model": MODEL, "precision": "fp32", "prompts_per_step": 4, "save_every": 40}
@@ -49,8 +49,8 @@ def problems(task: str) -> tuple[list, list]:
 
 
 def save_difficulty_codebook(task: str) -> None:
-    rows = [json.dumps({"question": x.text, "answer": x.answer}) for x in problems(task)[0]]
-    Path("train.jsonl").write_text("\n".join(rows))
+    rows = [{"question": x.text, "answer": x.answer} for x in problems(task)[0]]
+    write_json_lines(Path("train.jsonl"), rows)
     pilot = {name: x for name, x in (SETTINGS | TASKS[task]).items() if name in CodebookConfig.model_fields}
     encoder = {"encoder": MODEL, "encoder_layer": 18}
     build_codebook(CodebookConfig(data="train.jsonl", out="difficulty", pilot=len(rows), **pilot, **encoder))

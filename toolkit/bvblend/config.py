@@ -3,7 +3,7 @@
 import json
 import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -90,6 +90,10 @@ class Settings(BaseModel):
     def left_out(self, kind: type["Settings"]) -> set[str]:
         """The settings of `kind` that were left at their defaults."""
         return kind.model_fields.keys() - self.model_fields_set
+
+    def filled_from(self, stored: Mapping[str, Any], kind: type["Settings"]) -> Self:
+        """With the stored values of the settings of `kind` that were left out, so they outlast a change of defaults."""
+        return self.replace(**{name: stored[name] for name in self.left_out(kind) & stored.keys()})
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

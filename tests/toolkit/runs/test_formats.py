@@ -1,7 +1,6 @@
 """What a release has stored must open in every later one. Never rewrite these fixtures: add a folder beside them."""
 
 import shutil
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -27,8 +26,8 @@ def test_a_stored_codebook_opens_and_assigns_as_it_did(stored):
 @pytest.mark.parametrize("left_out", [(), ("ema_rate", "confidence_temperature")], ids=["its config", "the defaults"])
 def test_a_stored_run_is_reported_and_resumes_as_it_would_have_gone_on(stored, left_out):
     report(["run"], "run.html")
-    settings = {x: y for x, y in tomllib.loads(Path("run/config.toml").read_text()).items() if x not in left_out}
-    found = train(TrainConfig(**settings | {"reward": hash_reward, "steps": 3})).metrics
+    given = TrainConfig.load("run/config.toml", reward=hash_reward, steps=3).given()
+    found = train(TrainConfig(**{name: value for name, value in given.items() if name not in left_out})).metrics
     (expected,) = read_rows("step-3.jsonl")
     assert [line["step"] for line in found] == [1, 2, 3]
     for name in ("reward_mean", "weight_mean", "grad_norm", "entropy"):

@@ -52,8 +52,7 @@ def compare(config: CompareConfig, problems: Any = None, eval_problems: Any = No
         codebook_for(problems, config).save(out / "codebook")
     for name, arm in arms.items():
         if run := next(filter(storage.is_run, (out / name).glob("seed-*")), None):  # new seeds must match the old
-            stored = stored_settings(run)
-            arms[name] = arm = arm.replace(**{x: stored[x] for x in arm.left_out(BVBlendSettings) & stored.keys()})
+            arms[name] = arm = arm.filled_from(stored_settings(run), BVBlendSettings)
         if any(getattr(arm, x) != getattr(config, x) for x in _OF_THE_CODEBOOK):
             arms[name] = arm = arm.replace(codebook=str(out / name / "codebook"))
             if not (out / name / "codebook").exists():

@@ -64,9 +64,7 @@ class HostedEstimator:
             )
         with storage.reading(file, "Resume an earlier checkpoint."):
             state = storage.parse_manifest(file.read_text(encoding="utf-8"), file)
-            settings = self.estimator.settings  # the checkpoint's own values outlast a change of defaults
-            stored = {name: state["identity"].get(name) for name in settings.left_out(BVBlendSettings)}
-            self.estimator.settings = settings.replace(**stored)
+            self.estimator.settings = self.estimator.settings.filled_from(state["identity"], BVBlendSettings)
             if changed := [name for name, value in self._identity().items() if state["identity"].get(name) != value]:
                 raise UserError(f"{checkpoint} was trained with another {changed[0]}. Resume with the one in {file}.")
             self.estimator.load_state_dict(state["history"])
