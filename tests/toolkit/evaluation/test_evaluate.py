@@ -48,3 +48,11 @@ def test_a_run_is_evaluated_greedily_with_its_trained_weights_and_its_own_token_
     trained = completions(run, "a")
     assert max(map(len, trained)) <= 6
     assert trained == completions(run, "b", seed=1) != completions(parts["model"], "c", max_new_tokens=6)
+
+
+def test_only_the_settings_that_come_from_the_run_are_named(config, parts, capsys):
+    settings = {"model": train(config()).run, "data": parts["data"], "reward": hash_reward, "precision": "fp32"}
+    evaluate(EvaluateConfig(**settings))
+    assert "From the run: max_new_tokens 6." in capsys.readouterr().err
+    evaluate(EvaluateConfig(**settings, max_new_tokens=4))
+    assert "From the run" not in capsys.readouterr().err

@@ -92,7 +92,8 @@ def _settings_and_problems(config: EvaluateConfig, problems: Any) -> tuple[Evalu
     shown = [
         f"{x} {y!r}" for x, y in values.items() if y != EvaluateConfig.model_fields[x].default and x not in SETTINGS
     ]
-    log.info(f"From the run: {', '.join(shown)}.")
+    if shown:
+        log.info(f"From the run: {', '.join(shown)}.")
     try:
         return config, read_problems(config, problems, evaluating=True)
     except UserError:
