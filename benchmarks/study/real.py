@@ -27,25 +27,30 @@ SETTINGS = {"model": MODEL, "precision": "fp32", "prompts_per_step": 4, "save_ev
 TASKS = {
     "arithmetic": {"max_new_tokens": 12, "steps": 40, "eval_every": 10},
     "chain-sum": {"max_new_tokens": 12, "steps": 10, "eval_every": 5, "instruction": ""},
-    "mawps": {"max_new_tokens": 64, "steps": 24, "eval_every": 12, "instruction": "", "temperature": 0.7},
+    "mawps": {"max_new_tokens": 64, "steps": 60, "eval_every": 12, "instruction": "", "temperature": 0.7},
 }
+HELD_OUT = {"chain-sum": 96, "mawps": 64}
 MAWPS = Path(__file__).resolve().parents[3] / "shared" / "data" / "mawps.jsonl"
+
+
+def shuffled(task: str) -> list:
+    if task == "chain-sum":
+        from reasoning_gym import create_dataset
+
+        rows = create_dataset("chain_sum", size=300, seed=0, min_terms=2, max_terms=2, min_digits=1, max_digits=2)
+        found = load_problems([{"question": x["question"], "answer": x["answer"]} for x in rows])
+    else:
+        found = [x for x in load_problems(MAWPS) if x.columns["type"] == "singleop"]
+    distinct = {problem.text: problem for problem in found}
+    return [distinct[text] for text in np.random.default_rng(0).permutation(list(distinct))]
 
 
 def problems(task: str) -> tuple[list, list]:
     """Few enough training problems that they repeat within a run, and the held-out ones."""
     if task == "arithmetic":
         return load_problems("builtin:arithmetic@train")[::5], load_problems("builtin:arithmetic@test")
-    if task == "chain-sum":
-        from reasoning_gym import create_dataset
-
-        rows = create_dataset("chain_sum", size=300, seed=0, min_terms=2, max_terms=2, min_digits=1, max_digits=2)
-        found, held_out = load_problems([{"question": x["question"], "answer": x["answer"]} for x in rows]), 96
-    else:
-        found, held_out = [x for x in load_problems(MAWPS) if x.columns["type"] == "singleop"], 64
-    distinct = {problem.text: problem for problem in found}
-    chosen = [distinct[text] for text in np.random.default_rng(0).permutation(list(distinct))]
-    return chosen[:128], chosen[128 : 128 + held_out]
+    chosen = shuffled(task)
+    return chosen[:128], chosen[128 : 128 + HELD_OUT[task]]
 
 
 def save_difficulty_codebook(task: str) -> None:
