@@ -53,6 +53,12 @@ def test_the_seeds_said_to_be_needed_give_a_verdict_about_four_times_in_five(dif
     assert (ttest_rel(trials, 0 * trials, axis=1).pvalue < 0.05).mean() == pytest.approx(0.82, abs=0.04)
 
 
+def test_the_seconds_of_a_short_run_are_not_rounded_away():
+    table = Comparison.of({"grpo": [curve([0, 0.2, 0.8])], "bvblend": [curve([0, 0.8, 0.8])]}).table()
+    row = next(at for at, cells in enumerate(table) if cells[0] == "seconds to reach 0.800")
+    assert table[row + 1][2:4] == ["0.5", "-0.5"]
+
+
 def test_a_comparison_says_which_estimators_learned_nothing():
     finals = {"grpo": [0.2, 0.1, 0.2], "rloo": [0.5, 0.1, 0.3], "bvblend": [0.6, 0.7, 0.6]}
     comparison = Comparison.of({name: [curve([0.2, 0.2, x]) for x in seeds] for name, seeds in finals.items()})

@@ -115,7 +115,8 @@ class Comparison:
     def table(self) -> list[list[str]]:
         """A header, and a row for each measure of each estimator."""
         shown = {"final": (f"final {self.measured}", ".3f"), "area": ("area under the curve", ".3f")}
-        shown |= {key: (f"{cost} to reach {self.target:.3f}", ",.0f") for key, cost in _TO_TARGET.items()}
+        for key, cost in _TO_TARGET.items():
+            shown[key] = f"{cost} to reach {self.target:.3f}", ",.1f" if cost == "seconds" else ",.0f"
         shown |= {"seconds": ("seconds in all", ",.1f")}
         rows = [["measure", "estimator", "mean", f"less {self.baseline}", "95% interval", ""]]
         for key, (title, form) in shown.items():
