@@ -6,10 +6,11 @@ python benchmarks/study/retest.py HuggingFaceTB/SmolLM2-135M-Instruct OUT/mawps/
 import sys
 
 from bvblend import EvaluateConfig, evaluate
-from real import TASKS, shuffled
+from real import SETTINGS, TASKS, shuffled
 
 if __name__ == "__main__":
-    settings = {name: TASKS["mawps"][name] for name in ("max_new_tokens", "instruction")}
+    study, unseen = SETTINGS | TASKS["mawps"], shuffled("mawps")[-256:]
+    settings = {name: study[name] for name in ("precision", "max_new_tokens", "instruction")}
     for model in sys.argv[1:]:
-        config = EvaluateConfig(model=model, precision="fp32", **settings)
-        print(model, evaluate(config, shuffled("mawps")[-256:]).overall.accuracy, sep="\t", flush=True)
+        config = EvaluateConfig(model=model, **settings)
+        print(model, evaluate(config, unseen).overall.accuracy, sep="\t", flush=True)

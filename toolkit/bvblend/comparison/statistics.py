@@ -8,7 +8,11 @@ from scipy.stats import sem, t
 
 from bvblend.records import Floats
 
-_TO_TARGET = {"completions": "completions", "tokens": "sampled tokens", "seconds_to_target": "seconds"}
+_TO_TARGET = {
+    "completions": ("completions", ",.0f"),
+    "tokens": ("sampled tokens", ",.0f"),
+    "seconds_to_target": ("seconds", ",.1f"),
+}
 _LESS_IS_BETTER = {*_TO_TARGET, "seconds"}
 MEASURES = ("final", "area", *_TO_TARGET, "seconds")
 _POWER, _MOST_SEEDS = 0.8, 1000
@@ -115,8 +119,7 @@ class Comparison:
     def table(self) -> list[list[str]]:
         """A header, and a row for each measure of each estimator."""
         shown = {"final": (f"final {self.measured}", ".3f"), "area": ("area under the curve", ".3f")}
-        for key, cost in _TO_TARGET.items():
-            shown[key] = f"{cost} to reach {self.target:.3f}", ",.1f" if cost == "seconds" else ",.0f"
+        shown |= {key: (f"{cost} to reach {self.target:.3f}", form) for key, (cost, form) in _TO_TARGET.items()}
         shown |= {"seconds": ("seconds in all", ",.1f")}
         rows = [["measure", "estimator", "mean", f"less {self.baseline}", "95% interval", ""]]
         for key, (title, form) in shown.items():
